@@ -1,0 +1,98 @@
+"""What every backend knows. A backend runs no process itself: it is handed a ``run``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from drmaapool.backends.values import JobInfo, JobRequest, JobStatus, Output, Run
+
+
+class Backend:
+    """One batch system. Subclass it to add a system, or subclass a built-in one to adapt it."""
+
+    name: ClassVar[str]
+    """What ``backend=`` calls it."""
+
+    shell_job_id: ClassVar[str]
+    """Text that bash expands, inside double quotes in a job, to the ``job_id`` of `job_info`."""
+
+    shell_host: ClassVar[str] = "$HOSTNAME"
+    """Likewise for the node's name, as ``exclude_hosts`` takes it."""
+
+    passes_environment: ClassVar[bool] = False
+    """Whether a job starts with the environment of the process that submitted it."""
+
+    can_exclude_hosts: ClassVar[bool] = False
+    """Whether ``exclude_hosts`` reaches the batch system."""
+
+    on_this_machine: ClassVar[bool] = False
+    """Whether jobs share the driver's machine, so that the driver listens on loopback only."""
+
+    def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
+        """Describe the job that ``environ`` belongs to, or return ``None`` if it is not ours."""
+        raise NotImplementedError
+
+    def is_job_variable(self, name: str) -> bool:
+        """Whether a variable describes one job, and so must not pass to another."""
+        return False
+
+    def spawn_command(self, request: JobRequest, index: int) -> list[str] | None:
+        """The command that *is* a job, for a backend that has no queue; else ``None``."""
+        return None
+
+    def resolve(self, request: JobRequest, run: Run) -> JobRequest:
+        """Fill ``request.options`` with what only the site knows, or raise `ConfigError`."""
+        return request
+
+    def submit_command(self, request: JobRequest) -> list[str]:
+        """The command that submits a resolved request."""
+        raise NotImplementedError
+
+    def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
+        """Read the submit command's answer: one id for each job.
+
+        Raises `SubmitError` for a refusal, else `QueueFull`, `ArrayTooLarge` or `Unavailable`.
+        """
+        raise NotImplementedError
+
+    def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
+        """Ask about all ``ids`` at once, leaving out those that the batch system has forgotten.
+
+        Raises `Unavailable` unless the answer can be trusted.
+        """
+        raise NotImplementedError
+
+    def cancel(self, ids: Sequence[str], run: Run) -> None:
+        """Cancel jobs. One that has ended is no error. Raises `Unavailable`."""
+        raise NotImplementedError
+
+    def find(self, request: JobRequest, run: Run) -> list[str]:
+        """The live jobs that run ``request.script``: those of a submission with a lost answer."""
+        return []
+
+    def time_limit(self, job_id: str, run: Run) -> int | None:
+        """A running job's limit in seconds, the site's default included; ``None`` if endless."""
+        return None
+
+    def queues(self, run: Run) -> list[str]:
+        """The names of the site's queues."""
+        return []
+
+    # The DRMAA route.
+
+    def owns_library(self, drms_info: str, implementation: str) -> bool:
+        """Whether a libdrmaa that describes itself so talks to this batch system."""
+        return False
+
+    def library_paths(self, environ: Mapping[str, str]) -> list[str]:
+        """Glob patterns for where this batch system keeps its libdrmaa."""
+        return []
+
+    def native_specification(self, request: JobRequest) -> str | None:
+        """Spell a resolved request for libdrmaa, or return ``None`` if it cannot say all of it."""
+        return None
+
+    def drmaa_refusal(self, message: str) -> Exception:
+        """Sort libdrmaa's words on a failed submission into the errors of `submitted_ids`."""
+        raise NotImplementedError
