@@ -1,0 +1,118 @@
+"""What to tell a user who wrote a name that we do not know."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+_JOBQUEUE = {
+    "cores": "Use `cpus`, for one worker; a job has `workers_per_job` workers.",
+    "job_cpu ncpus": "Use `cpus`, for one worker.",
+    "job_mem mem": "Use `memory`, for one worker.",
+    "n_workers": "Use `processes` on a pool, and pass `n_workers` to a Cluster directly.",
+    "project": "Use `account`.",
+    "job_name": "Use `name`.",
+    "job_extra_directives job_extra submit_command_extra": "Use `native`.",
+    "resource_spec": "Use `cpus`, `memory` and `gpus`, and `native` for the rest.",
+    "job_directives_skip header_skip": "Use `native`: it replaces generated options that clash.",
+    "job_script_prologue env_extra": "Use `prologue` for shell lines, and `env` for variables.",
+    "job_script_epilogue": "Set a shell `trap` for EXIT in `prologue`.",
+    "log_directory": "Use `log_dir`.",
+    "shared_temp_directory": "Use `shared_dir`.",
+    "local_directory": "Workers use the job's scratch folder; set TMPDIR in `env` to move it.",
+    "config_name": "Use `profile`.",
+    "job_cls submit_command cancel_command cancel_command_extra": (
+        "Pass an instance of your own Backend subclass as `backend`."
+    ),
+    "protocol": "Use `security`.",
+    "worker_command": "Use `python` to choose the interpreter.",
+    "worker_extra_args extra": "Workers follow `cpus` and `memory`; set DASK_ variables in `env`.",
+    "shebang": "Jobs run under bash; put set-up in `prologue`.",
+    "memory_per_core_property_name": "Use `memory_resource` in `backend_options`.",
+    "death_timeout": "Leave it out: workers exit by themselves when the driver is gone.",
+    "nanny": "Leave it out: workers that die are replaced.",
+    "lsf_units use_stdin": "Leave it out: the backend sees to it.",
+    "scheduler_cls": "Leave it out; a Cluster takes `scheduler_options`.",
+    "silence_logs": "Set the levels of the `drmaapool` and `distributed` loggers.",
+}
+_DASK_DRMAA = {
+    "template": "Use `name`, `native`, `env` and `log_dir`.",
+    "nativeSpecification": "Use `native`.",
+    "jobName": "Use `name`.",
+    "jobEnvironment": "Use `env`.",
+    "outputPath errorPath": "Use `log_dir`.",
+    "workingDirectory": "Leave it out: workers start in the driver's working directory.",
+    "remoteCommand args": "Use `python` and `prologue`.",
+    "preexec_commands script copy_script": "Use `prologue`.",
+    "hostname ip": "Use `host`.",
+    "scheduler_port": "Use `port`.",
+    "memory_fraction default_memory": "Use `memory`, for one worker.",
+    "cleanup_interval": "Leave it out: jobs that end are noticed.",
+}
+_SUBMITIT = {
+    "folder": "Use `log_dir`.",
+    "cluster": "Use `backend`.",
+    "timeout_min time": 'Use `walltime`, with a unit: "90min".',
+    "mem_gb mem_per_cpu mem_per_gpu": 'Use `memory`, for one worker and with a unit: "4GB".',
+    "cpus_per_task cpus_per_gpu": "Use `cpus`.",
+    "gpus_per_node gpus_per_task num_gpus": "Use `gpus`.",
+    "partition": "Use `queue`.",
+    "tasks_per_node ntasks_per_node nodes": "Use `@resources(ranks=..., nodes=...)`.",
+    "array_parallelism": "Use `processes`.",
+    "setup": "Use `prologue`.",
+    "additional_parameters constraint qos gres exclude exclusive nodelist comment dependency "
+    "mail_type mail_user wckey": "Use `native`.",
+    "max_num_timeout signal_delay_s": "Leave it out: jobs are replaced before their `walltime`.",
+    "stderr_to_stdout": "Leave it out: a job has one log, in `log_dir`.",
+}
+_GRIDMAP = {
+    "num_slots cpu": "Use `cpus`.",
+    "mem_free h_vmem": "Use `memory`.",
+    "gpu": "Use `gpus`.",
+    "h_rt": "Use `walltime`.",
+    "max_processes": "Use `processes`.",
+    "local": 'Use `backend="local"`.',
+    "require_cluster": "Name a `backend`: it never falls back to this machine.",
+    "temp_dir cleanup": "Use `log_dir`: logs are kept when it is given.",
+    "white_list resources": "Use `native`, or `@resources` on the function.",
+    "par_env": "Use `parallel_environment` in `backend_options`.",
+    "add_env copy_env": "Use `env`: workers have the driver's environment.",
+    "interpreting_shell": "Jobs run under bash; put set-up in `prologue`.",
+    "quiet": "Use `progress`.",
+}
+_TOOLS = {
+    "dask-jobqueue": _JOBQUEUE,
+    "dask-drmaa": _DASK_DRMAA,
+    "submitit": _SUBMITIT,
+    "gridmap": _GRIDMAP,
+}
+
+
+def closest(name: str, known: Collection[str], cutoff: float = 0.7) -> str | None:
+    """The known name that ``name`` is most likely a slip for."""
+    import difflib
+
+    by_bare_name = {_bare(word): word for word in known}
+    matches = difflib.get_close_matches(_bare(name), by_bare_name, n=1, cutoff=cutoff)
+    return by_bare_name[matches[0]] if matches else None
+
+
+def other_tools_advice(name: str) -> str | None:
+    """How to say here what ``name`` says to another tool."""
+    # submitit takes its options with a prefix too.
+    spellings = {_bare(name), _bare(name).removeprefix("slurm")}
+    for tool, table in _TOOLS.items():
+        for names, advice in table.items():
+            if spellings.intersection(map(_bare, names.split())):
+                return f"That is {tool}'s word. {advice}"
+    return None
+
+
+def suggest(name: str, known: Collection[str], kind: str) -> str:
+    """A sentence that offers the closest known name, or else all of them."""
+    if match := closest(name, known):
+        return f"Did you mean `{match}`?"
+    return f"The {kind} are: {', '.join(sorted(known))}." if known else f"There are no {kind}."
+
+
+def _bare(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
