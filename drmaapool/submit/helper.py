@@ -1,0 +1,106 @@
+"""The helper process: answer the driver's calls, and clean up when it closes or dies."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from drmaapool.backends.values import ArrayTooLarge, QueueFull, Unavailable
+from drmaapool.errors import ConfigError, SubmitError
+from drmaapool.submit.child import Channel, connect_to_parent, when_parent_ends
+from drmaapool.submit.custody import Custody
+from drmaapool.submit.queued import QueueRouter
+from drmaapool.submit.router import BrokenRouter, Router
+from drmaapool.submit.spawn import SpawnRouter
+from drmaapool.submit.values import Setup
+
+_EXPECTED = (ConfigError, SubmitError, QueueFull, ArrayTooLarge, Unavailable)
+
+
+def main() -> None:
+    """Serve one driver."""
+    signalled = threading.Event()
+    channel = connect_to_parent(on_signal=signalled.set)
+    try:
+        setup: Setup = channel.receive()
+    except EOFError:
+        return
+    router = _router(setup)
+    custody = Custody(setup, router)
+    when_parent_ends(setup.driver_pid, channel.hang_up)
+    channel.send(("ready",))
+
+    closing = threading.Event()
+    if setup.closing:
+        closing.set()
+    threading.Thread(target=_serve, args=(channel, custody, router, closing), daemon=True).start()
+    closing.wait()
+    custody.close(on_delay=lambda: channel.send(("lingering",)), hurry=signalled)
+    channel.send(("finished",))
+    os._exit(0)  # Threads may be stuck in calls.
+
+
+def _router(setup: Setup) -> Router:
+    try:
+        backend = pickle.loads(setup.backend)
+        if SpawnRouter.suits(backend):
+            return SpawnRouter(backend, setup)
+        return QueueRouter(backend, setup)
+    except Exception:
+        return BrokenRouter(
+            f"The backend {setup.backend_name!r} could not be loaded in the process that submits "
+            f"jobs. Define it in the script, or in a module on sys.path.\n{traceback.format_exc()}"
+        )
+
+
+def _serve(channel: Channel, custody: Custody, router: Router, closing: threading.Event) -> None:
+    methods: dict[str, Callable[..., object]] = {
+        "plan": router.plan,
+        "submit": custody.submit,
+        "status": router.status,
+        "time_limit": router.time_limit,
+        "libraries": router.libraries,
+        "cancel": custody.cancel,
+        "forget": custody.forget,
+        "keep": custody.keep,
+        "close": closing.set,
+    }
+    try:
+        while True:
+            number, name, arguments = channel.receive()
+            if number is None:
+                methods[name](*arguments)
+            else:
+                call = (channel, number, name, methods[name], arguments)
+                threading.Thread(target=_answer, args=call, daemon=True).start()
+    except EOFError:
+        closing.set()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # The driver starts another helper, where a deaf one would hang it.
+
+
+def _answer(
+    channel: Channel,
+    number: int,
+    name: str,
+    method: Callable[..., object],
+    arguments: Sequence[Any],
+) -> None:
+    try:
+        channel.send(("answer", number, name, method(*arguments)))
+    except BaseException as error:
+        channel.send(("answer", number, name, _portable(error, name)))
+
+
+def _portable(error: BaseException, method: str) -> Exception:
+    """The error as one of ours, since a site's own class may not unpickle in the driver."""
+    for kind in _EXPECTED:
+        if isinstance(error, kind):
+            return kind(str(error))
+    fallback = Unavailable if method in ("status", "time_limit") else SubmitError
+    return fallback(f"The backend failed in {method}():\n{traceback.format_exc()}")

@@ -1,0 +1,150 @@
+"""Choose between libdrmaa and the commands, for each call to a batch system."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from drmaapool.backends.base import Backend
+from drmaapool.backends.shell import run_command
+from drmaapool.backends.values import JobRequest, JobStatus, Output, Unavailable
+from drmaapool.errors import ConfigError, SubmitError
+from drmaapool.submit.router import Router, Send
+from drmaapool.submit.session import NoLibrary, Session
+from drmaapool.submit.values import Library, Plan, Setup
+
+_CRASHES_WHEN_INSISTING = 3
+
+
+class QueueRouter(Router):
+    """The two routes to a batch system that has a queue."""
+
+    def __init__(self, backend: Backend, setup: Setup) -> None:
+        self._backend = backend
+        self._setup = setup
+        self._session = Session(backend, setup.environ, setup.timeouts.library)
+
+    def plan(self, request: JobRequest) -> Plan:
+        return self._choose(request)[0]
+
+    def prepare(self, request: JobRequest) -> Send:
+        plan, send = self._choose(request)
+
+        def explained() -> list[str]:
+            try:
+                return send()
+            except SubmitError as refusal:
+                raise SubmitError(self._explain(refusal, plan)) from None
+
+        return explained
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
+        if not ids:
+            return {}
+        try:
+            return self._backend.status(ids, self._run)
+        except Unavailable as outage:
+            with self._instead_of(outage):
+                return self._session.status(ids)
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        try:
+            self._backend.cancel(ids, self._run)
+        except Unavailable as outage:
+            with self._instead_of(outage):
+                self._session.cancel(ids)
+
+    def find(self, request: JobRequest) -> list[str]:
+        return self._backend.find(request, self._run)
+
+    def cancel_unknown(self) -> bool:
+        return self._session.cancel_all()
+
+    def time_limit(self, job_id: str) -> int | None:
+        return self._backend.time_limit(job_id, self._run)
+
+    def libraries(self) -> list[Library]:
+        with contextlib.suppress(NoLibrary, Unavailable):
+            self._session.open()
+        return self._session.libraries()
+
+    def memory(self) -> dict[str, Any]:
+        return {"contact": self._session.contact}
+
+    def restore(self, memory: Mapping[str, Any]) -> None:
+        self._session.contact = memory.get("contact", "")
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _run(self, argv: Sequence[str]) -> Output:
+        return run_command(argv, self._setup.environ, timeout=self._setup.timeouts.command)
+
+    @contextlib.contextmanager
+    def _instead_of(self, outage: Unavailable) -> Iterator[None]:
+        """Try libdrmaa, where allowed, for what the commands could not do."""
+        if self._setup.via == "commands":
+            raise outage
+        try:
+            yield
+        except NoLibrary:
+            raise outage from None
+        except Unavailable as second:
+            raise Unavailable(f"{outage}\nThrough DRMAA: {second}") from None
+
+    def _choose(self, request: JobRequest) -> tuple[Plan, Send]:
+        request = self._backend.resolve(request, self._run)
+        via = self._setup.via
+        obstacle: Exception | None = None
+        if via != "commands":
+            try:
+                return self._through_drmaa(request)
+            except Unavailable as outage:
+                if via == "drmaa":
+                    raise
+                obstacle = outage
+            except NoLibrary as lack:
+                if via == "drmaa":
+                    raise ConfigError(
+                        f'via="drmaa" cannot be honoured. {lack}\n'
+                        "Leave `via` out to use the batch system's commands."
+                    ) from None
+                obstacle = lack
+        note = str(obstacle or 'via="commands" was asked for.')
+        argv = self._backend.submit_command(request)
+        if not shutil.which(argv[0], path=self._setup.environ.get("PATH")):
+            if isinstance(obstacle, Unavailable):
+                raise obstacle
+            raise ConfigError(
+                f"There is no way to submit to {self._backend.name}: `{argv[0]}` is not on PATH. "
+                f"{note}\nRun on a submit host, and load the batch system's module first."
+            )
+
+        def send() -> list[str]:
+            return self._backend.submitted_ids(request, self._run(argv))
+
+        return Plan("commands", shlex.join(argv), note), send
+
+    def _through_drmaa(self, request: JobRequest) -> tuple[Plan, Send]:
+        native = self._backend.native_specification(request)
+        if native is None:
+            raise NoLibrary(f"The libdrmaa of {self._backend.name} cannot express this request.")
+        if self._setup.via is None and shlex.quote(request.script) != request.script:
+            raise NoLibrary("The job script's path needs quoting, which most libdrmaa get wrong.")
+        crashes = self._session.submit_crashes
+        if len(crashes) >= (_CRASHES_WHEN_INSISTING if self._setup.via == "drmaa" else 1):
+            raise NoLibrary(crashes[-1])
+        self._session.open()
+        return Plan("drmaa", native), functools.partial(self._session.submit, request, native)
+
+    def _explain(self, refusal: SubmitError, plan: Plan) -> str:
+        how = "The request, through DRMAA" if plan.route == "drmaa" else "The request"
+        lines = [str(refusal), f"{how}: {plan.text or '(no options)'}"]
+        with contextlib.suppress(Exception):  # Nothing may hide the refusal.
+            if queues := self._backend.queues(self._run):
+                lines.append(f"Queues on offer: {', '.join(queues)}")
+        return "\n".join(lines)

@@ -1,0 +1,280 @@
+"""The DRMAA session manager: find a library, and use it through a process that may die."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from drmaapool.backends.base import Backend
+from drmaapool.backends.values import JobRequest, JobStatus, Unavailable
+from drmaapool.submit import search
+from drmaapool.submit.child import Child
+from drmaapool.submit.router import PartlySubmitted
+from drmaapool.submit.values import Library
+
+_OUTAGES = ("DrmCommunicationException", "TryLaterException")
+_FOR_LOADER = ("GLIBC_TUNABLES", "LD_PRELOAD", "LD_LIBRARY_PATH")
+_RETRY_AFTER = 10.0
+
+# "done" and "failed" are missing on purpose. One library says "done" of a killed job, and another
+# guesses once a job is purged, so they mean only that the job has left the queue.
+_ENDED = ("done", "failed")
+_STATES = {
+    "queued_active": JobStatus("pending"),
+    "system_on_hold": JobStatus("pending", "held by the system"),
+    "user_on_hold": JobStatus("pending", "held by the user"),
+    "user_system_on_hold": JobStatus("pending", "held by the user and the system"),
+    "running": JobStatus("running"),
+    "system_suspended": JobStatus("running", "suspended by the system"),
+    "user_suspended": JobStatus("running", "suspended by the user"),
+    "user_system_suspended": JobStatus("running", "suspended by the user and the system"),
+}
+
+
+class NoLibrary(Exception):
+    """No libdrmaa will do."""
+
+
+class _Crashed(Unavailable):
+    """The library crashed or hung, and its process is gone."""
+
+
+class _Raised(Unavailable):
+    """The library returned an error. ``kind`` is the ``drmaa`` package's name for it."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message.strip())
+        self.kind = kind
+
+
+class Session:
+    """One DRMAA session, opened on first use and again after a crash.
+
+    Attributes:
+        contact: The name under which a later process can rejoin the session, if it has one.
+        submit_crashes: How each submission since the last good one crashed or hung.
+    """
+
+    def __init__(self, backend: Backend, environ: Mapping[str, str], timeout: float) -> None:
+        self.contact = ""
+        self._backend = backend
+        self._environ = dict(environ)
+        self._timeout = timeout
+        self._lock = threading.RLock()
+        self._child: Child | None = None
+        self._verdicts: dict[str, Library] = {}
+        self._path: str | None = None
+        self._searched = False
+        self._outage: tuple[float, str] | None = None
+        self._closed = False
+        self.submit_crashes: list[str] = []
+
+    def libraries(self) -> list[Library]:
+        """The libraries tried so far."""
+        return list(self._verdicts.values())
+
+    def open(self) -> None:
+        """Make sure that a session is open. Raises `NoLibrary` or `Unavailable`."""
+        with self._lock:
+            if self._child and self._child.process.poll() is not None:
+                self._drop()
+            if self._child:
+                return
+            if self._closed:
+                raise Unavailable("The pool is closed.")
+            if self._outage and time.monotonic() < self._outage[0] + _RETRY_AFTER:
+                raise Unavailable(self._outage[1])
+            try:
+                if self._path:
+                    self._reopen(self._path)
+                elif self._searched or not self._search():
+                    raise NoLibrary(self._nothing_found())
+            except Unavailable as outage:
+                self._outage = (time.monotonic(), f"libdrmaa could not open a session: {outage}")
+                raise Unavailable(self._outage[1]) from None
+
+    def submit(self, request: JobRequest, native: str) -> list[str]:
+        """Submit a resolved request, and raise as `Backend.submitted_ids` does."""
+        attributes = {
+            "remoteCommand": request.script,
+            "jobName": self._backend.job_name(request.name),
+            "outputPath": f":{os.devnull}",
+            "joinFiles": True,
+            "nativeSpecification": native,
+        }
+        counts = [request.count] if self._backend.drmaa_arrays else [1] * request.count
+        ids: list[str] = []
+        for count in counts:
+            try:
+                raw_ids = self._run(attributes, count)
+                ids += [self._backend.drmaa_job_id(raw, request) for raw in raw_ids]
+            except Unavailable:
+                if ids:
+                    raise PartlySubmitted(ids) from None
+                raise
+            except Exception:
+                if ids:
+                    break
+                raise
+        return ids
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
+        """Ask job by job, leaving out those that have ended."""
+        if not self._backend.drmaa_status:
+            raise NoLibrary("Its word on a job's state cannot be believed.")
+        return {job: status for job in ids if (status := self._status(job))}
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Cancel job by job. Raises `Unavailable` if one may still be alive."""
+        failure = None
+        # From the last, so that a task that waits does not start in the slot just freed.
+        for job in reversed(ids):
+            try:
+                self._use("terminate", job)
+            except _Raised as error:
+                if error.kind in _OUTAGES:
+                    raise
+                # Some libraries give the same error for an outage and for a job that has ended.
+                if error.kind != "InvalidJobException" and self._may_be_alive(job):
+                    failure = error
+        if failure:
+            raise failure
+
+    def cancel_all(self) -> bool:
+        """Cancel the session's jobs, those of a crashed process too, where it can be rejoined."""
+        if not self.contact:
+            return False
+        try:
+            self._use("terminate_all")
+        except _Raised as error:
+            return error.kind == "InvalidJobException"
+        except (NoLibrary, Unavailable):
+            return False
+        return True
+
+    def close(self) -> None:
+        """End the session, which frees its place among Grid Engine's event clients."""
+        self._closed = True
+        if self._lock.acquire(timeout=1):
+            with contextlib.suppress(Unavailable):
+                if self._child:
+                    self._call("exit", timeout=5)
+            self._drop()
+            self._lock.release()
+        elif child := self._child:
+            child.process.kill()
+
+    def _run(self, attributes: Mapping[str, Any], count: int) -> list[str]:
+        try:
+            ids: list[str] = self._use("run", attributes, count)
+        except _Crashed as crash:
+            self.submit_crashes.append(f"{self._path}: {crash}")
+            raise
+        except _Raised as error:
+            if error.kind == "DrmCommunicationException":
+                raise
+            raise self._backend.drmaa_refusal(str(error)) from None
+        if len(ids) != count:
+            raise Unavailable(f"libdrmaa answered a submission of {count} with {ids!r}")
+        self.submit_crashes.clear()
+        return ids
+
+    def _status(self, job: str) -> JobStatus | None:
+        try:
+            state = self._use("status", job)
+        except _Raised as error:
+            if error.kind == "InvalidJobException":
+                return None
+            raise
+        return None if state in _ENDED else _STATES.get(state, JobStatus("unknown", state))
+
+    def _may_be_alive(self, job: str) -> bool:
+        if not self._backend.drmaa_status:
+            return True
+        status = self._status(job)
+        return status is not None and status.state != "unknown"
+
+    def _search(self) -> bool:
+        for path in search.candidates(self._backend, self._environ):
+            try:
+                verdict = self._start(path)
+            except NoLibrary as flaw:
+                self._verdicts[path] = Library(path, False, str(flaw))
+            except Unavailable as outage:
+                self._verdicts[path] = Library(path, False, str(outage))
+                raise
+            else:
+                self._verdicts[path] = Library(path, True, verdict)
+                self._path = path
+                return True
+        self._searched = True
+        return False
+
+    def _reopen(self, path: str) -> None:
+        try:
+            self._start(path)
+        except NoLibrary as flaw:  # It has worked, and pbs-drmaa crashes if the server is down.
+            raise Unavailable(str(flaw)) from None
+
+    def _start(self, path: str) -> str:
+        """Open a session with one library, and return what the library calls itself."""
+        environ = {**self._environ, **self._backend.library_environment(self._environ)}
+        # The loader has read its settings once the process runs, and jobs must not inherit them.
+        for_jobs = {name: value for name, value in environ.items() if name not in _FOR_LOADER}
+        for_jobs.update(self._environ)
+        try:
+            self._child = Child("drmaapool.submit.libdrmaa", environ)
+        except OSError as error:
+            raise Unavailable(f"its process could not start: {error}") from None
+        try:
+            self._child.channel.send(os.getpid())
+            self._call("load", path, for_jobs)
+            system, implementation = self._call("describe")
+            if not self._backend.owns_library(system, implementation):
+                raise NoLibrary(f"it is for {system!r}, not for {self._backend.name}")
+            self.contact = self._call("initialize", self.contact)
+            if fault := self._backend.library_fault(self._call("attributes")):
+                raise NoLibrary(fault)
+        except BaseException as error:
+            self._drop()
+            if isinstance(error, _Raised) and error.kind in _OUTAGES:
+                raise
+            if isinstance(error, Unavailable):
+                raise NoLibrary(str(error)) from None
+            raise
+        return str(system)
+
+    def _nothing_found(self) -> str:
+        tried = "".join(f"\n    {one.path}: {one.verdict}" for one in self.libraries())
+        if tried:
+            return f"No libdrmaa works for {self._backend.name}. Tried:{tried}"
+        places = [search.VARIABLE, *self._backend.library_paths(self._environ)]
+        return f"No libdrmaa was found. Looked in {', '.join(places)} and the linker's paths."
+
+    def _use(self, method: str, *arguments: object) -> Any:
+        with self._lock:
+            self.open()
+            return self._call(method, *arguments)
+
+    def _call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        assert self._child
+        timeout = timeout or self._timeout
+        self._child.channel.send((method, arguments))
+        try:
+            kind, value = self._child.channel.receive(timeout)
+        except TimeoutError:
+            self._drop()
+            raise _Crashed(f"libdrmaa hung for {timeout:g} s in {method}") from None
+        except EOFError:
+            raise _Crashed(f"libdrmaa crashed in {method}: it {self._drop(patience=5)}") from None
+        if kind:
+            raise _Raised(kind, value or kind)
+        return value
+
+    def _drop(self, patience: float = 0) -> str:
+        child, self._child = self._child, None
+        return child.reap(patience) if child else ""
