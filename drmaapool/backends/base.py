@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from drmaapool.backends.values import JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.values import (
+    Evidence,
+    JobInfo,
+    JobRequest,
+    JobStatus,
+    Output,
+    Run,
+    Unavailable,
+)
 
 
 class Backend:
@@ -29,9 +37,33 @@ class Backend:
     on_this_machine: ClassVar[bool] = False
     """Whether jobs share the driver's machine, so that the driver listens on loopback only."""
 
+    common_variables: ClassVar[frozenset[str]] = frozenset()
+    """Job variables whose names other programs use too. Outside our jobs they are the user's."""
+
+    drmaa_arrays: ClassVar[bool] = False
+    """Whether DRMAA's bulk submission is safe here and makes a real job array."""
+
+    drmaa_status: ClassVar[bool] = True
+    """Whether DRMAA's job status can be believed where the commands are missing."""
+
+    def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
+        """Say whether this batch system is set up here. Probes must change nothing."""
+        return Evidence(False)
+
+    def answers(self, run: Run) -> bool:
+        """Whether its controller answers. Asked only when several systems are set up."""
+        return True
+
     def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
         """Describe the job that ``environ`` belongs to, or return ``None`` if it is not ours."""
         raise NotImplementedError
+
+    def job_likelihood(self, environ: Mapping[str, str]) -> int:
+        """Rank our job against another system's, when ``environ`` holds the variables of both.
+
+        Above 0 with a sign that this process runs in our job, below 0 if ours look inherited.
+        """
+        return 0
 
     def is_job_variable(self, name: str) -> bool:
         """Whether a variable describes one job, and so must not pass to another."""
@@ -40,6 +72,18 @@ class Backend:
     def spawn_command(self, request: JobRequest, index: int) -> list[str] | None:
         """The command that *is* a job, for a backend that has no queue; else ``None``."""
         return None
+
+    def capacity(self) -> tuple[int, int] | None:
+        """The CPUs and bytes of memory that all jobs share, or ``None`` on a cluster."""
+        return None
+
+    def can_request_disk(self, options: Mapping[str, str]) -> bool:
+        """Whether ``disk`` reaches the batch system, given these ``backend_options``."""
+        return False
+
+    def job_name(self, name: str) -> str:
+        """Make a name legal for this batch system."""
+        return name
 
     def resolve(self, request: JobRequest, run: Run) -> JobRequest:
         """Fill ``request.options`` with what only the site knows, or raise `ConfigError`."""
@@ -84,6 +128,22 @@ class Backend:
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         """Whether a libdrmaa that describes itself so talks to this batch system."""
         return False
+
+    def library_fault(self, attribute_names: Sequence[str]) -> str | None:
+        """Why a libdrmaa with these job template attributes must not be used, if it must not."""
+        if "drmaa_native_specification" not in attribute_names:
+            return "it has no drmaa_native_specification, so it would drop every resource request"
+        return None
+
+    def library_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Variables to add to ``environ`` for a process that is to load this system's libdrmaa."""
+        return {}
+
+    def drmaa_job_id(self, raw: str, request: JobRequest) -> str:
+        """Turn an id from libdrmaa into the ``job_id`` of `job_info`, or raise `Unavailable`."""
+        if not raw.strip():
+            raise Unavailable("libdrmaa returned no job id")
+        return raw.strip()
 
     def library_paths(self, environ: Mapping[str, str]) -> list[str]:
         """Glob patterns for where this batch system keeps its libdrmaa."""

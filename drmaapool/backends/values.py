@@ -143,3 +143,16 @@ class QueueFull(Exception):
 
 class ArrayTooLarge(Exception):
     """The array is above the site's size limit."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What this machine shows of one batch system.
+
+    Attributes:
+        found: Whether the system is set up here. It may be down all the same.
+        facts: What was seen, for or against, each a phrase for the user.
+    """
+
+    found: bool
+    facts: tuple[str, ...] = ()

@@ -1,0 +1,48 @@
+"""What an environment says about its job, and what of it may pass to another job."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from drmaapool.backends.base import Backend
+from drmaapool.backends.registry import every_backend
+from drmaapool.backends.values import JobInfo
+from drmaapool.backends.variables import is_launcher_variable
+
+_HOST_VARIABLE = re.compile(
+    r"TMPDIR|TMP|TEMP|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|_|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY"
+    r"|SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*|SEAT|VTNR)|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME"
+    r"|TMUX|TMUX_PANE|STY|WINDOWID|GPG_TTY|GPG_AGENT_INFO"
+    r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+)
+
+
+def job_info(environ: Mapping[str, str] | None = None) -> JobInfo | None:
+    """Describe the batch job that this process runs in, or return ``None`` outside one.
+
+    Args:
+        environ: The variables to read, if not ``os.environ``.
+    """
+    environ = dict(os.environ if environ is None else environ)
+    jobs = [(b, info) for b in every_backend().values() if (info := b.job_info(environ))]
+    if len(jobs) > 1:
+        # A job inherits the variables of the job that submitted it.
+        return max(jobs, key=lambda job: job[0].job_likelihood(environ))[1]
+    return jobs[0][1] if jobs else None
+
+
+def portable_environment(environ: Mapping[str, str], backend: Backend) -> dict[str, str]:
+    """``environ`` less what belongs to its job and, unless jobs run here, its host and login."""
+    foreign: set[str] = set()
+    for one in (backend, *every_backend().values()):
+        own = set(filter(one.is_job_variable, environ))
+        foreign |= own - one.common_variables if own and not one.job_info(environ) else own
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in foreign
+        and not is_launcher_variable(name)
+        and (backend.on_this_machine or not _HOST_VARIABLE.fullmatch(name))
+    }

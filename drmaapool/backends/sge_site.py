@@ -1,0 +1,109 @@
+"""What a Grid Engine site calls its parallel environments and resources, read from ``qconf``."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from drmaapool.backends.answers import unavailable
+from drmaapool.backends.shell import TIMED_OUT
+from drmaapool.backends.values import Run
+
+OUTAGE = (
+    r"commlib error|unable to (contact|send message to) qmaster|failed receiving gdi|going down"
+)
+
+_MEMORY_NAMES = (
+    *("h_vmem", "m_mem_free", "mem_free", "virtual_free", "h_rss", "h_data", "s_vmem"),
+    *("mem", "memory", "mem_req", "ram", "ram_free", "tmem", "rmem", "mfree"),
+)
+_GPU_NAMES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpu", "nvidia_gpu", "cuda")
+_ONE_NODE_NAMES = ("smp", "threaded", "threads", "openmp", "omp", "sharedmem", "shared", "shm")
+
+
+@dataclass(frozen=True)
+class Resource:
+    """One line of ``qconf -sc``."""
+
+    name: str
+    shortcut: str
+    type: str
+    requestable: str
+    consumable: str
+
+    @property
+    def per_slot(self) -> bool:
+        """Whether Grid Engine multiplies a request by the job's slots."""
+        if self.consumable == "NO":
+            return self.name.startswith(("h_", "s_"))  # Limits are multiplied; load values are not.
+        return self.consumable == "YES"
+
+
+class Site:
+    """Asks each question once. Where ``qconf`` is missing or forbidden, nothing is known."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[str, ...], str] = {}
+
+    def resources(self, run: Run) -> list[Resource]:
+        rows = (line.split() for line in self._ask(run, "-sc").splitlines())
+        return [
+            Resource(row[0], row[1], row[2], row[4], row[5])
+            for row in rows
+            if len(row) >= 6 and not row[0].startswith("#") and row[4] != "NO"
+        ]
+
+    def resource(self, run: Run, name: str) -> Resource | None:
+        return next((r for r in self.resources(run) if name in (r.name, r.shortcut)), None)
+
+    def memory_resource(self, run: Run) -> str:
+        """One that the site demands, else one that it keeps account of, else ``h_vmem``."""
+        known = {resource.name: resource for resource in self.resources(run)}
+        usual = [known[name] for name in _MEMORY_NAMES if name in known]
+        forced = [r for r in usual if r.requestable == "FORCED"]
+        counted = [r for r in usual if r.consumable != "NO"]
+        return (forced or counted)[0].name if forced or counted else "h_vmem"
+
+    def gpu_resource(self, run: Run) -> str | None:
+        counted = [
+            r.name
+            for r in self.resources(run)
+            if r.consumable != "NO" and r.type in ("INT", "DOUBLE", "RSMAP")
+        ]
+        usual = [name for name in _GPU_NAMES if name in counted]
+        others = [name for name in counted if "gpu" in name.lower() and "mem" not in name.lower()]
+        if usual:
+            return usual[0]
+        return others[0] if len(others) == 1 else None
+
+    def parallel_environment(self, run: Run, queue: str | None, wanted: str) -> str | None:
+        """One that is on offer in ``queue`` and has the ``wanted`` allocation rule."""
+        names = self._ask(run, "-spl").split()
+        if len(names) > 1:
+            queues = re.sub("@[^,]*", "", queue or ",".join(self.queues(run)))
+            lists = re.findall(r"^pe_list\s+(.*)", self._ask(run, "-sq", queues), re.M)
+            if lists:
+                offered = set(re.split(r"[\s,=\[\]]+", " ".join(lists)))
+                names = [name for name in names if name in offered]
+        usual = [name for name in _ONE_NODE_NAMES if name in names]
+        for name in dict.fromkeys(usual + names):
+            rule = re.search(r"^allocation_rule\s+(\S+)", self._ask(run, "-sp", name), re.M)
+            if rule and rule[1] == wanted:
+                return name
+        return None
+
+    def queues(self, run: Run) -> list[str]:
+        return self._ask(run, "-sql").split()
+
+    def queue_limits(self, run: Run, instance: str) -> list[str]:
+        return re.findall(r"^[hs]_rt\s+([^\s,]+)", self._ask(run, "-sq", instance), re.M)
+
+    def _ask(self, run: Run, *question: str) -> str:
+        if question not in self._answers:
+            output = run(["qconf", *question])
+            if output.status == TIMED_OUT or (output.status and re.search(OUTAGE, output.text)):
+                raise unavailable("qconf", output)
+            if output.status:
+                return ""
+            self._answers[question] = output.stdout.replace("\\\n", " ")
+        return self._answers[question]

@@ -1,0 +1,454 @@
+"""Slurm."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
+from drmaapool.backends.base import Backend
+from drmaapool.backends.spelling import (
+    MEBIBYTE,
+    clock,
+    divide_up,
+    group_options,
+    join_plain,
+    mebibytes,
+    ranks_per_node,
+    read_clock,
+    script_tag,
+)
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.variables import is_ancestor, natural, positive, visible_gpus, with_ranks
+
+_CONFIGURATIONS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
+_MUNGE_SOCKET = "/run/munge/munge.socket.2"
+
+_SETTING = re.compile(
+    r"SLURM_(CONF(_SERVER)?|JWT|CLUSTERS|ROOT|HOME|DIR|PATH|VERSION|TIME_FORMAT|MPI_TYPE"
+    r"|ACCOUNT|PARTITION|QOS)"
+)
+# With any of these set, squeue and scancel pass over jobs in silence.
+_FILTERS = {
+    "squeue": ("ACCOUNT", "LICENSES", "NAMES", "PARTITION", "QOS"),
+    "scancel": ("ACCOUNT", "BATCH", "INTERACTIVE", "NAME", "PARTITION", "QOS", "STATE", "WCKEY"),
+}
+
+_STATES = {
+    **dict.fromkeys(
+        ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"),
+        JobStatus("pending"),
+    ),
+    **dict.fromkeys(
+        ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"),
+        JobStatus("running"),
+    ),
+    "COMPLETED": JobStatus("done"),
+    "CANCELLED": JobStatus("cancelled", ended_by="cancel"),
+    "PREEMPTED": JobStatus("cancelled", ended_by="cancel"),
+    "FAILED": JobStatus("failed"),
+    "DEADLINE": JobStatus("failed"),
+    "TIMEOUT": JobStatus("failed", ended_by="walltime"),
+    "OUT_OF_MEMORY": JobStatus("failed", ended_by="memory"),
+    "NODE_FAIL": JobStatus("failed", ended_by="node"),
+    "BOOT_FAIL": JobStatus("failed", ended_by="node"),
+}
+_HOPELESS = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|DependencyNeverSatisfied"
+    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin.*"
+    r"|(QOS|Assoc)Max.*Per(Job|Node)(Limit)?|Job's (account|QOS) not permitted.*"
+)
+_REFUSALS = Refusals(
+    "Slurm",
+    # sbatch names the limit on a line of its own. libdrmaa gives only the line that fits them all.
+    queue_full=r"SubmitJob|temporarily un(available|able)|\A[^\n]*job submit limit[^\n]*\Z",
+    array_too_large=r"Invalid job array specification",
+    outage=r"Unable to contact|Socket timed out|Zero Bytes were|Connection (refused|reset)"
+    r"|Communication \w+ failure|in standby mode|Transport endpoint",
+)
+
+_RESERVED = ("--array", "-a", "--wrap", "--wait", "-W", "--test-only", "--clusters", "-M")
+_LONG_NAMES = {
+    "-A": "account",
+    "-C": "constraint",
+    "-G": "gpus",
+    "-J": "job-name",
+    "-L": "licenses",
+    "-N": "nodes",
+    "-c": "cpus-per-task",
+    "-d": "dependency",
+    "-e": "error",
+    "-n": "ntasks",
+    "-o": "output",
+    "-p": "partition",
+    "-q": "qos",
+    "-t": "time",
+    "-w": "nodelist",
+    "-x": "exclude",
+}
+# The user's options that replace one of ours of another name.
+_RIVALS = {
+    "mem": ("mem-per-cpu", "mem-per-gpu"),
+    "mem-per-cpu": ("mem", "mem-per-gpu"),
+    "cpus-per-task": ("cpus-per-gpu",),
+    "no-requeue": ("requeue",),
+    "ntasks": ("ntasks-per-node", "ntasks-per-gpu", "nodes"),
+    "gres": ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
+    "gpus-per-task": ("gpus", "gpus-per-node", "gpus-per-socket"),
+}
+# What slurm-drmaa reads as sbatch does: it cuts a value at "=", takes sizes as bare megabytes
+# only, reads 10:30 as hours and minutes, and drops seconds.
+_DRMAA_VALUES = {
+    **dict.fromkeys(
+        ("account", "comment", "constraint", "dependency", "exclude", "licenses", "nodelist"),
+        r"[^=]+",
+    ),
+    **dict.fromkeys(("partition", "qos", "reservation"), r"[^=]+"),
+    **dict.fromkeys(
+        ("cpus-per-task", "mem", "mem-per-cpu", "mincpus", "ntasks", "ntasks-per-node", "tmp"),
+        r"\d+",
+    ),
+    **dict.fromkeys(("contiguous", "exclusive", "no-requeue", "requeue"), ""),
+    "gres": r"gres:gpu(:\w+)*",
+    "nodes": r"\d+(-\d+)?",
+    "time": r"\d+:\d\d:00",
+}
+
+
+class Slurm(Backend):
+    """Slurm, through ``sbatch`` or slurm-drmaa."""
+
+    name = "slurm"
+    shell_job_id = (
+        "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"
+    )
+    shell_host = "${SLURMD_NODENAME:-$HOSTNAME}"
+    passes_environment = True
+    can_exclude_hosts = True
+    drmaa_arrays = True
+
+    def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
+        sbatch = shutil.which("sbatch", path=environ.get("PATH"))
+        facts = [f"sbatch is {sbatch}"] if sbatch else []
+        named = environ.get("SLURM_CONF")
+        for path in (named,) if named else _CONFIGURATIONS:
+            if os.path.isfile(path):
+                return Evidence(True, (*facts, f"its configuration is {path}"))
+        if named:
+            return Evidence(False, (*facts, f"SLURM_CONF names {named}, which is missing"))
+        if not sbatch:
+            return Evidence(False)
+        if server := environ.get("SLURM_CONF_SERVER"):
+            return Evidence(True, (*facts, f"SLURM_CONF_SERVER is {server}"))
+        # A site's own build keeps its configuration anywhere. A distribution's can only fetch it
+        # by way of DNS and munge, and a laptop should not wait for DNS.
+        packaged = os.path.realpath(sbatch) == "/usr/bin/sbatch"
+        if not packaged or os.path.exists(_MUNGE_SOCKET):
+            ping = run(["scontrol", "ping"]).stdout.strip()
+            if ping.startswith("Slurmctld"):
+                return Evidence(True, (*facts, ping.splitlines()[0]))
+        return Evidence(False, (*facts, "it has no configuration"))
+
+    def answers(self, run: Run) -> bool:
+        return "UP" in run(["scontrol", "ping"]).stdout
+
+    def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
+        number = positive(environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID"))
+        if number is None:
+            return None
+        array = positive(environ.get("SLURM_ARRAY_JOB_ID"))
+        index = natural(environ.get("SLURM_ARRAY_TASK_ID")) if array else None
+        hosts = expand_hosts(environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", ""))
+        counts = expand_counts(environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+        if hosts and counts and len(hosts) != len(counts):
+            counts = None
+        host = environ.get("SLURMD_NODENAME") or None
+        cpus = positive(environ.get("SLURM_CPUS_ON_NODE"))
+        if hosts and counts and host in hosts:
+            cpus = counts[hosts.index(host)]
+        gpu_ids = visible_gpus(environ)
+        gpus = natural(environ.get("SLURM_GPUS_ON_NODE"))
+        start, end = (positive(environ.get(f"SLURM_JOB_{edge}_TIME")) for edge in ("START", "END"))
+        # The batch script has SLURM_PROCID and SLURM_NTASKS too, though nothing launched it.
+        step_size = positive(environ.get("SLURM_STEP_NUM_TASKS"))
+        step_hosts = expand_hosts(environ.get("SLURM_STEP_NODELIST", ""))
+        if step_hosts and hosts and not set(step_hosts) <= set(hosts):
+            step_size = step_hosts = None  # The step is that of the job that submitted this one.
+        info = JobInfo(
+            backend=self.name,
+            job_id=str(number) if index is None else f"{array}_{index}",
+            array_index=index,
+            name=environ.get("SLURM_JOB_NAME") or None,
+            queue=environ.get("SLURM_JOB_PARTITION") or None,
+            host=host,
+            hosts=hosts,
+            cpus=cpus,
+            cpus_per_host=counts,
+            memory=_granted_memory(environ, cpus),
+            gpus=len(gpu_ids) if gpus is None and gpu_ids is not None else gpus,
+            gpu_ids=gpu_ids,
+            walltime=end - start if start and end and end > start else None,
+            submit_dir=environ.get("SLURM_SUBMIT_DIR") or None,
+            scratch=environ.get("SLURM_TMPDIR") or environ.get("TMPDIR") or None,
+            main_address=step_hosts[0] if step_hosts else None,
+        )
+        return with_ranks(info, environ, (natural(environ.get("SLURM_PROCID")), step_size))
+
+    def job_likelihood(self, environ: Mapping[str, str]) -> int:
+        task = positive(environ.get("SLURM_TASK_PID"))
+        if task is None:
+            return 0
+        return 2 if is_ancestor(task) else -1
+
+    def is_job_variable(self, name: str) -> bool:
+        if name in ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SRUN_DEBUG"):
+            return True
+        return name.startswith(("SLURM_", "SLURMD_")) and not _SETTING.fullmatch(name)
+
+    def can_request_disk(self, options: Mapping[str, str]) -> bool:
+        return True
+
+    def job_name(self, name: str) -> str:
+        return "".join(c if c.isprintable() else "_" for c in name)[:200] or "j"
+
+    def resolve(self, request: JobRequest, run: Run) -> JobRequest:
+        if "gres" not in self._options(request):
+            return request
+        version = re.search(r"\d+\.\d+", run(["sbatch", "--version"]).stdout)
+        return replace(
+            request, options={**request.options, "version": version[0] if version else ""}
+        )
+
+    def submit_command(self, request: JobRequest) -> list[str]:
+        options = {
+            "job-name": self.job_name(request.name),
+            "output": "/dev/null",
+            "export": "ALL",
+            **self._generated(request),
+        }
+        if request.count > 1:
+            options["array"] = f"1-{request.count}"
+        ours = _spell(_without_clashes(options, _read_native(request.native)))
+        return ["sbatch", "--parsable", *ours, *request.native, request.script]
+
+    def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
+        numbers = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", output.stdout, re.M)
+        if output.status or not numbers:
+            raise _REFUSALS.from_output(output)
+        if request.count == 1:
+            return [numbers[-1]]
+        return [f"{numbers[-1]}_{index}" for index in range(1, request.count + 1)]
+
+    def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
+        if not ids:
+            return {}
+        listed = {job: _status(*fields) for job, fields in _queue(run, "%T", "%r").items()}
+        return {job: listed[job] for job in ids if job in listed}
+
+    def cancel(self, ids: Sequence[str], run: Run) -> None:
+        for group in in_groups(ids):
+            output = run([*_unfiltered("scancel"), *group])
+            ended = "Invalid job id specified|already completing or completed"
+            if output.status and not only_says(output.text, ended):
+                raise unavailable("scancel", output)
+
+    def find(self, request: JobRequest, run: Run) -> list[str]:
+        tag = script_tag(request.script)
+        return [
+            job
+            for job, (state, comment, command) in _queue(run, "%T", "%k", "%o").items()
+            if (comment == tag or command == request.script)
+            and _status(state, "").state in ("pending", "running", "unknown")
+        ]
+
+    def time_limit(self, job_id: str, run: Run) -> int | None:
+        output = run([*_unfiltered("squeue"), "-h", "--states=all", "-j", job_id, "-o", "%l"])
+        limit = output.stdout.strip().partition("\n")[0]
+        seconds = read_clock(limit)
+        if output.status or (seconds is None and limit not in ("UNLIMITED", "NOT_SET")):
+            raise unavailable("squeue", output)
+        return seconds
+
+    def queues(self, run: Run) -> list[str]:
+        output = run(["sinfo", "-h", "-o", "%R"])
+        if output.status:
+            raise unavailable("sinfo", output)
+        return list(dict.fromkeys(output.stdout.split()))
+
+    def owns_library(self, drms_info: str, implementation: str) -> bool:
+        return "slurm" in f"{drms_info} {implementation}".lower()
+
+    def library_paths(self, environ: Mapping[str, str]) -> list[str]:
+        folders = ["/usr/lib/slurm-drmaa/lib", "/usr/local/lib", "/usr/lib64", "/opt/slurm*/lib"]
+        if sbatch := shutil.which("sbatch", path=environ.get("PATH")):
+            folders.append(os.path.dirname(os.path.dirname(os.path.realpath(sbatch))) + "/lib*")
+        return [f"{folder}/libdrmaa.so*" for folder in folders]
+
+    def native_specification(self, request: JobRequest) -> str | None:
+        if any(name.startswith("SBATCH_") for name in os.environ):
+            return None  # These are the user's defaults, and only sbatch reads them.
+        options = self._options(request)
+        if "gres" in options:
+            # slurm-drmaa hands this on as it is, and what the controller takes varies by release.
+            if request.options.get("version") != "22.05" or "," in options["gres"]:
+                return None
+            options["gres"] = "gres:" + options["gres"]
+        for name, value in options.items():
+            if name not in _DRMAA_VALUES or not re.fullmatch(_DRMAA_VALUES[name], value):
+                return None
+        return join_plain(_spell(options))
+
+    def drmaa_refusal(self, message: str) -> Exception:
+        return _REFUSALS.from_message(message.strip())
+
+    def _options(self, request: JobRequest) -> dict[str, str]:
+        native = _read_native(request.native)
+        return {**_without_clashes(self._generated(request), native), **native}
+
+    def _generated(self, request: JobRequest) -> dict[str, str]:
+        per_node = ranks_per_node(request)
+        options: dict[str, object] = {
+            "comment": script_tag(request.script),
+            "no-requeue": "",
+            "nodes": request.nodes or (1 if per_node else None),
+            "ntasks": request.ranks or request.nodes or 1,
+            "ntasks-per-node": per_node if request.nodes else None,
+            "cpus-per-task": request.cpus,
+            "tmp": request.disk and mebibytes(request.disk),
+            "time": request.walltime and clock(divide_up(request.walltime, 60) * 60),
+            "partition": request.queue,
+            "account": request.account,
+            "exclude": ",".join(request.exclude_hosts) or None,
+        }
+        if request.memory and per_node:
+            options["mem"] = mebibytes(request.memory * per_node)
+        elif request.memory:
+            options["mem-per-cpu"] = mebibytes(divide_up(request.memory, request.cpus or 1))
+        if request.gpus and per_node:
+            options["gres"] = (
+                f"{request.options.get('gpu_resource', 'gpu')}:{request.gpus * per_node}"
+            )
+        elif request.gpus:
+            options["gpus-per-task"] = request.gpus
+        return {name: str(value) for name, value in options.items() if value not in (None, 0)}
+
+
+def _read_native(native: Sequence[str]) -> dict[str, str]:
+    """The user's options by long name."""
+    options = {}
+    for flag, *values in group_options(native, _RESERVED):
+        if flag.startswith("--"):
+            name, _, value = flag[2:].partition("=")
+        else:
+            name, value = _LONG_NAMES.get(flag[:2], flag[:2]), flag[2:]
+        options[name] = " ".join(filter(None, (value, *values)))
+    return options
+
+
+def _without_clashes(ours: Mapping[str, str], native: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in ours.items()
+        if native.keys().isdisjoint((name, *_RIVALS.get(name, ())))
+    }
+
+
+def _spell(options: Mapping[str, str]) -> list[str]:
+    return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
+
+
+def _unfiltered(command: str) -> list[str]:
+    unset = [f"-u{command.upper()}_{name}" for name in _FILTERS[command]]
+    return ["/usr/bin/env", *unset, command]
+
+
+def _queue(run: Run, *fields: str) -> dict[str, list[str]]:
+    """The given fields of each of this user's jobs."""
+    output = run(
+        [
+            *_unfiltered("squeue"),
+            *("--all", "--array", "--states=all", f"--user={os.getuid()}"),
+            "--format=" + "|".join(("%i", *fields)),
+        ]
+    )
+    # The header tells an empty queue from a command that printed nothing.
+    _, header, table = output.stdout.partition("JOBID|")
+    if output.status or not header:
+        raise unavailable("squeue", output)
+    jobs = {}
+    for line in table.splitlines()[1:]:
+        job, *values = line.split("|", len(fields))
+        if len(values) != len(fields) or not job[:1].isdigit():
+            raise unavailable("squeue", output)
+        for element in expand_hosts(re.sub(r"%\d+", "", job)) or (job,):
+            jobs[element] = values
+    return jobs
+
+
+def _status(state: str, reason: str) -> JobStatus:
+    status = _STATES.get(state, JobStatus("unknown"))
+    reason = "" if reason == "None" else reason
+    if status.state == "pending":
+        return replace(status, reason=reason, hopeless=bool(_HOPELESS.fullmatch(reason)))
+    if state in ("RUNNING", "COMPLETED"):
+        return status
+    return replace(status, reason=f"{state} ({reason})" if reason else state)
+
+
+def _granted_memory(environ: Mapping[str, str], cpus: int | None) -> int | None:
+    if per_node := positive(environ.get("SLURM_MEM_PER_NODE")):
+        return per_node * MEBIBYTE
+    per_cpu = positive(environ.get("SLURM_MEM_PER_CPU"))
+    return per_cpu * cpus * MEBIBYTE if per_cpu and cpus else None
+
+
+_MOST_HOSTS = 1_000_000
+_HOST = r"(?:[^\s,\[\]]|\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\])+"
+
+
+def expand_hosts(text: str) -> tuple[str, ...] | None:
+    """Expand a list such as ``n[01-03,7],gpu[1-2]``."""
+    if not re.fullmatch(f"{_HOST}(?:,{_HOST})*", text) or text == "(null)":
+        return None
+    hosts: list[str] = []
+    for pattern in re.findall(_HOST, text):
+        choices, size = [], 1
+        for position, part in enumerate(re.split(r"[\[\]]", pattern)):
+            choice = _expand_ranges(part) if position % 2 else [part]
+            size *= len(choice)
+            if not 0 < size <= _MOST_HOSTS - len(hosts):
+                return None
+            choices.append(choice)
+        hosts += map("".join, itertools.product(*choices))
+    return tuple(dict.fromkeys(hosts))
+
+
+def _expand_ranges(text: str) -> list[str]:
+    numbers: list[str] = []
+    for span in text.split(","):
+        first, _, last = span.partition("-")
+        values = range(int(first), int(last or first) + 1)
+        if not 0 < len(values) <= _MOST_HOSTS - len(numbers):
+            return []
+        numbers += (str(value).zfill(len(first)) for value in values)
+    return numbers
+
+
+def expand_counts(text: str) -> tuple[int, ...] | None:
+    """Expand a list such as ``3,1(x2)``."""
+    counts: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:\(x(\d{1,6})\))?", part)
+        if not match:
+            return None
+        counts += [int(match[1])] * int(match[2] or 1)
+    return tuple(counts) or None

@@ -1,0 +1,121 @@
+"""Reading a job's variables and files. Whatever is missing or malformed is ``None``."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from drmaapool.backends.values import JobInfo
+
+# Each launcher's variables for the rank and the number of ranks.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),  # torchrun, which may itself be started by any of the others
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+)
+_LAUNCHER_VARIABLE = re.compile(
+    r"(OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI|JSM_NAMESPACE|TORCHELASTIC|OMPI_MCA_(ess|orte))_.*"
+    r"|PMIX_(?!MCA_|INSTALL_|ROOT$|HOME$|DIR$).*|OMPI_(UNIVERSE_SIZE|APP_CTX_NUM_PROCS)"
+    r"|MPI_LOCAL(NRANKS|RANKID)|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+)
+
+
+def is_launcher_variable(name: str) -> bool:
+    return _LAUNCHER_VARIABLE.fullmatch(name) is not None
+
+
+def natural(text: str | None) -> int | None:
+    """A whole number from 0 up."""
+    return int(text) if text and re.fullmatch(r"\s*[0-9]{1,18}\s*", text) else None
+
+
+def positive(text: str | None) -> int | None:
+    return natural(text) or None
+
+
+def file_lines(path: str | None) -> list[str]:
+    """The lines of a host file that are not blank; none if it cannot be read."""
+    if not path or not os.path.isfile(path):
+        return []
+    try:
+        with open(path, encoding="utf-8") as file:
+            return [line.strip() for line in file if line.strip()]
+    except (OSError, ValueError):
+        return []
+
+
+def tally(slots: Iterable[tuple[str, int | None]]) -> dict[str, int]:
+    """Add up each host's slots, in order of appearance. One bad count spoils them all."""
+    total: dict[str, int] = {}
+    for host, count in slots:
+        if count is None:
+            return {}
+        total[host] = total.get(host, 0) + count
+    return total
+
+
+def this_host(hosts: Iterable[str], environ: Mapping[str, str]) -> str | None:
+    """Which of a job's hosts this is. Host files and nodes differ on the domain."""
+    hosts = list(hosts)
+    # HOSTNAME comes second: launchers copy it from the main node.
+    for name in (os.uname().nodename, environ.get("HOSTNAME", "")):
+        for host in hosts:
+            if host.partition(".")[0] == name.partition(".")[0]:
+                return host
+    return hosts[0] if len(hosts) == 1 else None
+
+
+def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...] | None:
+    """The devices in ``CUDA_VISIBLE_DEVICES``, which CUDA reads up to the first invalid one."""
+    text = environ.get("CUDA_VISIBLE_DEVICES", environ.get("ROCR_VISIBLE_DEVICES"))
+    if text is None:
+        return None
+    devices = []
+    for device in text.split(","):
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", device.strip()):
+            break
+        devices.append(device.strip())
+    return tuple(devices)
+
+
+def file_likelihood(path: str | None) -> int:
+    """Judge a job by a file that exists only on its nodes, and only while it runs."""
+    if not path:
+        return 0
+    return 1 if os.path.exists(path) else -1
+
+
+def is_ancestor(pid: int | None) -> bool:
+    """Whether this process is ``pid`` or descends from it."""
+    current = os.getpid()
+    while pid and current > 1:
+        if current == pid:
+            return True
+        try:
+            with open(f"/proc/{current}/stat", "rb") as file:
+                current = int(file.read().rpartition(b")")[2].split()[1])
+        except (OSError, ValueError, IndexError):
+            break
+    return False
+
+
+def with_ranks(
+    info: JobInfo, environ: Mapping[str, str], own: tuple[int | None, int | None] = (None, None)
+) -> JobInfo:
+    """Add the rank facts: a launcher's, else the batch system's ``own`` rank and size."""
+    launchers = [(natural(environ.get(r)), positive(environ.get(s))) for r, s in _LAUNCHERS]
+    for rank, size in (*launchers, own):
+        if rank is not None and size is not None and rank < size:
+            info = replace(info, rank=rank, world_size=size, launched_externally=size > 1)
+            break
+    port = positive(environ.get("MASTER_PORT"))
+    if port is None or port > 65535:
+        # Below Linux's ephemeral ports, and different for neighbouring jobs and array elements.
+        number = re.search(r"[0-9]{1,18}", info.job_id)
+        port = 20000 + (int(number[0] if number else 0) + 101 * (info.array_index or 0)) % 12000
+    main = info.main_address or (info.hosts[0] if info.hosts else None)
+    return replace(info, main_address=environ.get("MASTER_ADDR") or main, main_port=port)
