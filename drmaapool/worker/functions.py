@@ -1,0 +1,95 @@
+"""How a function from the user's script keeps its globals on the way to a runner.
+
+cloudpickle gives each pickle of ``__main__``'s functions a namespace of its own. Programs written
+for multiprocessing expect one: an initializer sets a global that the mapped function reads, and
+a function hands another to a process pool of its own, by name.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from drmaapool.worker.messages import Frame
+from drmaapool.worker.packing import unpack
+
+_DEFINITIONS = (types.FunctionType, types.ModuleType, type)
+
+
+def _anchor() -> None:
+    """Travels beside a function, to show the runner the namespace that they share."""
+
+
+def import_path() -> list[str]:
+    """This process's import path, in a form that holds in any working directory."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def pack_function(function: object, path: list[str]) -> tuple[bytes, bytes]:
+    """Pack a callable with the import path entries that it may need."""
+    anchor = types.FunctionType(_anchor.__code__, vars(sys.modules["__main__"]))
+    return cloudpickle.dumps(path), cloudpickle.dumps((anchor, function), protocol=5)
+
+
+class Functions:
+    """A runner's functions, and its stand-in for the driver's ``__main__``."""
+
+    def __init__(self) -> None:
+        self._packed: dict[int, Sequence[Frame]] = {}
+        self._loaded: dict[int, tuple[dict[str, Any], Any]] = {}
+        self._namespace: dict[str, Any] = {}
+        self._initialized: list[str] | None = None
+        # Python clears the globals of a module that nothing refers to.
+        self._real_main = sys.modules["__main__"]
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main)["__getattr__"] = self._find
+
+    def _find(self, name: str) -> Any:
+        if name.startswith("__") or name not in self._namespace:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self._namespace[name]
+
+    def add(self, blob: int, frames: Sequence[Frame]) -> None:
+        self._packed[blob] = frames
+
+    def forget(self, blob: int) -> None:
+        self._packed.pop(blob, None)
+        self._loaded.pop(blob, None)
+
+    def initialize(self, blob: int | None) -> None:
+        """Run the pool's initializer, unless it has run."""
+        if blob is None or self._initialized is not None:
+            return
+        initializer = self.get(blob)
+        before = dict(self._namespace)
+        initializer()
+        self._initialized = [
+            name
+            for name, value in self._namespace.items()
+            if not name.startswith("__")
+            and not (isinstance(value, _DEFINITIONS) and before.get(name) is value)
+        ]
+
+    def get(self, blob: int) -> Callable[..., Any]:
+        """The function, with what the initializer left in the globals."""
+        if blob not in self._loaded:
+            path, body = self._packed[blob]
+            sys.path.extend(entry for entry in unpack([path]) if entry not in sys.path)
+            importlib.invalidate_caches()
+            anchor, loaded = unpack([body])
+            self._loaded[blob] = anchor.__globals__, loaded
+            del self._packed[blob]
+        namespace, function = self._loaded[blob]
+        for name in self._initialized or ():
+            if name in self._namespace:
+                namespace[name] = self._namespace[name]
+        self._namespace = namespace
+        if getattr(function, "__module__", None) == "__main__":
+            namespace.setdefault(getattr(function, "__qualname__", "_"), function)
+        return function  # type: ignore[no-any-return]

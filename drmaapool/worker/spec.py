@@ -1,0 +1,68 @@
+"""The files in which the driver tells a job what to do and where to call."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+START_FILE = "start.py"
+BACKEND_FILE = "backend.pickle"
+CONTACT_FILE = "contact.json"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What the jobs of one shape do. Amounts are one worker's."""
+
+    folder: str
+    version: str
+    python_version: str
+    path: list[str]
+    role: Literal["pool", "cluster"]
+    workers: int
+    cpus: int | None
+    memory: int | None
+    gpus: int | None
+    ranks: int | None
+    nodes: int | None
+    odd_variables: dict[str, str]
+    """The driver's variables whose names a shell cannot export."""
+    worker_options: dict[str, Any] = field(default_factory=dict)
+    """Arguments for dask's workers."""
+
+    @classmethod
+    def read(cls, path: str) -> JobSpec:
+        with open(path, encoding="utf-8") as file:
+            return cls(**json.load(file))
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))
+
+    def worker_names(self, job_id: str) -> list[str]:
+        """The names under which a job's dask workers register."""
+        if self.role == "pool" or self.workers == 1:
+            return [job_id]
+        return [f"{job_id}-{index}" for index in range(self.workers)]
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where the scheduler listens. Jobs may start before it is written."""
+
+    addresses: list[str]
+    hostname: str
+    security: dict[str, Any]
+    """Arguments for dask's ``Security``: paths of keys, never keys."""
+
+    @classmethod
+    def read(cls, folder: str) -> Contact | None:
+        # Listing the folder makes NFS drop its note that the file does not exist.
+        if CONTACT_FILE not in os.listdir(folder):
+            return None
+        with open(os.path.join(folder, CONTACT_FILE), encoding="utf-8") as file:
+            return cls(**json.load(file))
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))
