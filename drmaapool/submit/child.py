@@ -118,11 +118,11 @@ def describe_exit(returncode: int) -> str:
         return f"was killed by signal {-returncode}"
 
 
-def connect_to_parent(on_signal: Callable[[], None] = lambda: None) -> Channel:
+def connect_to_parent(on_signal: Callable[[int], None] = lambda _: None) -> Channel:
     """In the child: take the channel, and outlive the signals that end a job or a login."""
     # A handler, since an ignored signal would stay ignored in every process that we start.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: on_signal())
+        signal.signal(number, lambda received, _: on_signal(received))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     channel = Channel(socket.socket(fileno=os.dup(0)))

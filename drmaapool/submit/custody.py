@@ -46,6 +46,7 @@ class Custody:
         self._closing = False
         self._news = False
         self._failing = False
+        self._cancel_failing = False
         self._cancelled_at = 0.0
         self._removed = False
         if earlier := record.read(setup.folder):
@@ -106,17 +107,17 @@ class Custody:
             self._discard = [other for other in self._discard if other != path]
             self._save()
 
-    def close(self, on_delay: Callable[[], None], hurry: threading.Event) -> None:
+    def close(self, on_delay: Callable[[], None], hurry: Callable[[], bool]) -> None:
         """Cancel every job and remove the folders.
 
         If that takes too long, remove the keys, call ``on_delay`` and go on trying: only briefly
-        once ``hurry`` is set. If it never works, the record stays.
+        once ``hurry()`` is true. If it never works, the record stays.
         """
         timeouts = self._setup.timeouts
         start = time.monotonic()
         with self._changed:
             self._closing = True
-            self._failing = False
+            self._failing = self._cancel_failing = False
             self.cancel(list(self._live))
             while not self._settled() and not self._failing:
                 leaving = self._live and not self._to_cancel
@@ -126,9 +127,10 @@ class Custody:
             if not self._settled():
                 record.remove_all_but_record(self._setup.folder)
                 on_delay()
+                self._router.interrupt()
             while not self._settled():
                 limit = timeouts.linger
-                if hurry.is_set():
+                if hurry():
                     limit = min(limit, _LINGER_WHEN_SIGNALLED)
                 if time.monotonic() > start + limit:
                     break
@@ -176,10 +178,11 @@ class Custody:
         pause = 0.0
         while True:
             closing = self._closing
-            done = _attempt(self._cancel) and _attempt(self._see_off)
-            done = _attempt(self._search) and done
+            cancelled = _attempt(self._cancel) and _attempt(self._see_off)
+            done = _attempt(self._search) and cancelled
             with self._changed:
-                self._failing = not done and closing == self._closing
+                if closing == self._closing:  # `close` deserves an attempt of its own.
+                    self._failing, self._cancel_failing = not done, not cancelled
                 self._changed.notify_all()
                 if done and closing:
                     pause = min(max(0.02, pause * 1.5), 2)
@@ -194,7 +197,7 @@ class Custody:
 
     def _has_news(self) -> bool:
         # News does not make a batch system that is down any likelier to answer.
-        return self._news and not self._failing
+        return self._news and not self._cancel_failing
 
     def _cancel(self) -> None:
         with self._changed:

@@ -23,8 +23,8 @@ _EXPECTED = (ConfigError, SubmitError, QueueFull, ArrayTooLarge, Unavailable)
 
 def main() -> None:
     """Serve one driver."""
-    signalled = threading.Event()
-    channel = connect_to_parent(on_signal=signalled.set)
+    signals: list[int] = []
+    channel = connect_to_parent(on_signal=signals.append)
     try:
         setup: Setup = channel.receive()
     except EOFError:
@@ -39,7 +39,7 @@ def main() -> None:
         closing.set()
     threading.Thread(target=_serve, args=(channel, custody, router, closing), daemon=True).start()
     closing.wait()
-    custody.close(on_delay=lambda: channel.send(("lingering",)), hurry=signalled)
+    custody.close(on_delay=lambda: channel.send(("lingering",)), hurry=lambda: bool(signals))
     channel.send(("finished",))
     os._exit(0)  # Threads may be stuck in calls.
 

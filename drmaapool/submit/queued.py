@@ -78,6 +78,9 @@ class QueueRouter(Router):
     def restore(self, memory: Mapping[str, Any]) -> None:
         self._session.contact = memory.get("contact", "")
 
+    def interrupt(self) -> None:
+        self._session.interrupt()
+
     def close(self) -> None:
         self._session.close()
 

@@ -66,6 +66,9 @@ class Router:
     def restore(self, memory: Mapping[str, Any]) -> None:
         """Take over from a helper that was killed."""
 
+    def interrupt(self) -> None:
+        """End a submission that hangs, as its jobs are no longer wanted. Must not block."""
+
     def close(self) -> None:
         """Let go of the batch system."""
 

@@ -70,6 +70,7 @@ class Session:
         self._path: str | None = None
         self._searched = False
         self._outage: tuple[float, str] | None = None
+        self._submitting = False
         self._closed = False
         self.submit_crashes: list[str] = []
 
@@ -155,6 +156,11 @@ class Session:
         except (NoLibrary, Unavailable):
             return False
         return True
+
+    def interrupt(self) -> None:
+        """Kill the library if it is submitting, so that the session is free to cancel."""
+        if self._submitting and (child := self._child):
+            child.process.kill()
 
     def close(self) -> None:
         """End the session, which frees its place among Grid Engine's event clients."""
@@ -258,7 +264,11 @@ class Session:
     def _use(self, method: str, *arguments: object) -> Any:
         with self._lock:
             self.open()
-            return self._call(method, *arguments)
+            self._submitting = method == "run"
+            try:
+                return self._call(method, *arguments)
+            finally:
+                self._submitting = False
 
     def _call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         assert self._child

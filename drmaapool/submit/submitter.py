@@ -6,6 +6,7 @@ import itertools
 import os
 import queue
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -206,8 +207,14 @@ class Submitter:
 
     def _supervise(self) -> None:
         failed_starts = 0
+        pause = 0.0
         while True:
+            started = time.monotonic()
             news = self._listen()
+            if "finished" not in news:
+                # A helper that dies of its own work would otherwise be restarted in a tight loop.
+                pause = min(2 * pause + 0.01, 5) if time.monotonic() - started < 1 else 0
+                time.sleep(pause)
             with self._lock:
                 ending = self._helper.reap(patience=5)
                 if "finished" in news:
@@ -234,7 +241,12 @@ class Submitter:
         news: set[str] = set()
         while True:
             try:
-                kind, *details = self._helper.channel.receive()
+                kind, *details = self._helper.channel.receive(timeout=5)
+            except TimeoutError:
+                # A fork at the wrong moment holds the helper's end of the channel open.
+                if self._helper.process.poll() is not None:
+                    self._helper.channel.hang_up()
+                continue
             except EOFError:
                 return news
             news.add(kind)
