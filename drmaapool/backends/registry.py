@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 GROUP = "drmaapool.backends"
 
 # Each is in the module of its name.
-_BUILT_IN = {"slurm": "Slurm", "sge": "GridEngine", "local": "Local"}
+_BUILT_IN = {
+    "slurm": "Slurm",
+    "sge": "GridEngine",
+    "torque": "Torque",
+    "pbs": "Pbs",
+    "lsf": "Lsf",
+    "local": "Local",
+}
 
 
 def named(name: str) -> Backend:

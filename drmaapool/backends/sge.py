@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from drmaapool.backends.spelling import (
     plain_name,
     ranks_per_node,
     read_clock,
+    user_name,
     words,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
@@ -34,7 +36,7 @@ from drmaapool.backends.variables import (
     visible_gpus,
     with_ranks,
 )
-from drmaapool.errors import ConfigError
+from drmaapool.errors import ConfigError, SubmitError
 
 _DEBIAN_ROOT = "/var/lib/gridengine"
 _JOB_VARIABLE = re.compile(
@@ -160,6 +162,7 @@ class GridEngine(Backend):
             name = options.get(f"{kind}_resource")
             if amount and name and (resource := self._site.resource(run, name)):
                 options[f"{kind}_counted"] = "slot" if resource.per_slot else "job"
+                options[f"{kind}_type"] = resource.type
                 options[f"{kind}_names"] = f"{resource.name} {resource.shortcut}"
         return replace(request, options=options)
 
@@ -176,7 +179,7 @@ class GridEngine(Backend):
     def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
         numbers = re.findall(r"^(\d+)(?:\.\d+-\d+:\d+)?\s*$", output.stdout, re.M)
         if output.status or not numbers:
-            raise _REFUSALS.from_output(output)
+            raise _explained(_REFUSALS.from_output(output))
         if request.count == 1:
             return [numbers[-1]]
         return [f"{numbers[-1]}.{index}" for index in range(1, request.count + 1)]
@@ -188,7 +191,14 @@ class GridEngine(Backend):
         codes = {job: listed[job][0] for job in ids if job in listed}
         waiting = {_number(job) for job, code in codes.items() if "q" in code or "E" in code}
         details = _details(run, ",".join(sorted(waiting))) if waiting else {}
-        return {job: _status(code, details.get(_number(job), "")) for job, code in codes.items()}
+        statuses = {}
+        for job, code in codes.items():
+            said = details.get(_number(job), "")
+            statuses[job] = _status(code, said)
+            unverified = code == "qw" and said and "verify_suitable_queues" not in said
+            if unverified and (obstacle := self._site.obstacle(run, _number(job))):
+                statuses[job] = JobStatus("pending", obstacle, hopeless=True)
+        return statuses
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
         for group in in_groups(ids):
@@ -244,7 +254,7 @@ class GridEngine(Backend):
         return join_plain(words(options))
 
     def drmaa_refusal(self, message: str) -> Exception:
-        return _REFUSALS.from_message(message.strip())
+        return _explained(_REFUSALS.from_message(message.strip()))
 
     def _parallel_environment(self, request: JobRequest, run: Run) -> str:
         per_node, cpus = ranks_per_node(request), request.cpus or 1
@@ -268,7 +278,7 @@ class GridEngine(Backend):
 
     def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
         native = group_options(request.native, _RESERVED)
-        ours = [*extra, ("-shell", "n"), ("-notify",), ("-r", "n"), ("-w", "e")]
+        ours = [*extra, ("-shell", "n"), ("-notify",), ("-r", "n")]
         slots = _slots(request)
         if own := next((option for option in native if option[0] == "-pe"), None):
             slots = positive(own[-1].partition("-")[0]) or 1
@@ -278,10 +288,26 @@ class GridEngine(Backend):
             ours.append(("-q", request.queue))
         if request.account:
             ours.append(("-A", request.account))
+        taken = _hard_resources(native)
+        resources = _resources(request, slots, taken)
+        # -w e refuses what can never run, and lets a job wait for a full or disabled queue. But it
+        # knows no load values, such as mem_free, and refuses every job that names one.
+        names = taken | {resource.partition("=")[0] for resource in resources}
+        known = {"h", "hostname", request.options.get("gpu_resource")}
+        verifiable = all(name in known or name.startswith(("h_", "s_")) for name in names)
+        ours.append(("-w", "e" if verifiable else "n"))
         ours = [option for option in ours if not _has(native, option[0])]
-        if resources := _resources(request, slots, _hard_resources(native)):
+        if resources:
             ours.append(("-l", ",".join(resources)))
         return ours + native
+
+
+def _explained(error: Exception) -> Exception:
+    if "no suitable queues" not in str(error):
+        return error
+    return SubmitError(
+        f"{error}\nNo queue offers these CPUs, memory, GPUs and walltime together, even when empty."
+    )
 
 
 def _ask_for(option: str, need: str, question: str) -> str:
@@ -339,10 +365,17 @@ def _resources(request: JobRequest, slots: int, taken: set[str]) -> list[str]:
         name = _resolved(request, f"{kind}_resource")
         if taken & {name, *request.options.get(f"{kind}_names", "").split()}:
             continue
-        if request.options.get(f"{kind}_counted", "slot") == "slot":
-            amount = divide_up(amount, slots)
-        # A lower-case m would be a million.
-        resources.append(f"{name}={amount}" if kind == "gpu" else f"{name}={mebibytes(amount)}M")
+        shares = slots if request.options.get(f"{kind}_counted", "slot") == "slot" else 1
+        if kind != "gpu":
+            # A lower-case m would be a million.
+            resources.append(f"{name}={mebibytes(divide_up(amount, shares))}M")
+        elif amount % shares and request.options.get("gpu_type") != "RSMAP":
+            # One GPU for four slots is a quarter each. Even an INT resource counts in fractions.
+            share = amount / shares
+            share = share if share * shares >= amount else math.nextafter(share, math.inf)
+            resources.append(f"{name}={share}")
+        else:
+            resources.append(f"{name}={divide_up(amount, shares)}")
     if request.exclude_hosts and not taken & {"h", "hostname"}:
         resources.append(f"h=!({'|'.join(request.exclude_hosts)})")
     return resources
@@ -354,15 +387,10 @@ def _number(job_id: str) -> str:
 
 def _listing(run: Run) -> dict[str, tuple[str, str]]:
     """The state code and queue instance of each of this user's jobs."""
-    import pwd
     from xml.etree import ElementTree
 
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = "*"
     # The user and the states are given because a site's sge_qstat file may set others.
-    output = run(["qstat", "-xml", "-g", "d", "-s", "prs", "-u", user])
+    output = run(["qstat", "-xml", "-g", "d", "-s", "prs", "-u", user_name()])
     try:
         root = ElementTree.fromstring(output.stdout[max(0, output.stdout.find("<?xml")) :])
     except ElementTree.ParseError:

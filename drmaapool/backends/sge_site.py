@@ -44,6 +44,7 @@ class Site:
 
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], str] = {}
+        self._obstacles: dict[str, str] = {}
 
     def resources(self, run: Run) -> list[Resource]:
         rows = (line.split() for line in self._ask(run, "-sc").splitlines())
@@ -97,6 +98,17 @@ class Site:
 
     def queue_limits(self, run: Run, instance: str) -> list[str]:
         return re.findall(r"^[hs]_rt\s+([^\s,]+)", self._ask(run, "-sq", instance), re.M)
+
+    def obstacle(self, run: Run, job_number: str) -> str:
+        """Why a waiting job could not run even on an empty cluster, if that is so."""
+        if job_number not in self._obstacles:
+            said = run(["qalter", "-w", "v", job_number]).text  # This alters nothing.
+            if "verification:" not in said:
+                return ""
+            # The check knows no load values, and calls them unknown.
+            never = "no suitable queues" in said and "unknown resource" not in said
+            self._obstacles[job_number] = "; ".join(said.splitlines()[-4:]) if never else ""
+        return self._obstacles[job_number]
 
     def _ask(self, run: Run, *question: str) -> str:
         if question not in self._answers:

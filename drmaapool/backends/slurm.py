@@ -16,6 +16,7 @@ from drmaapool.backends.spelling import (
     clock,
     divide_up,
     group_options,
+    is_shell_safe,
     join_plain,
     mebibytes,
     ranks_per_node,
@@ -297,6 +298,8 @@ class Slurm(Backend):
         if any(name.startswith("SBATCH_") for name in os.environ):
             return None  # These are the user's defaults, and only sbatch reads them.
         options = self._options(request)
+        if not is_shell_safe(request.script):
+            return None  # The library pastes the path into a script, unquoted.
         if "gres" in options:
             # slurm-drmaa hands this on as it is, and what the controller takes varies by release.
             if request.options.get("version") != "22.05" or "," in options["gres"]:

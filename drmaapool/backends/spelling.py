@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import pwd
 import re
 from collections.abc import Collection, Iterable, Sequence
 
@@ -68,6 +70,18 @@ def join_plain(parts: Sequence[str]) -> str | None:
     """Join words for a libdrmaa, or return ``None`` if one needs quoting, which none can read."""
     plain = all(re.fullmatch(r"[!#-&(-\[\]-~]+", part) for part in parts)
     return " ".join(parts) if plain else None
+
+
+def is_shell_safe(path: str) -> bool:
+    return re.fullmatch(r"[\w/.+@%:,=-]+", path, re.ASCII) is not None
+
+
+def user_name() -> str:
+    """This user as the batch system knows them, whatever ``USER`` says."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return os.environ.get("USER") or str(os.getuid())
 
 
 def plain_name(name: str, limit: int) -> str:

@@ -1,0 +1,105 @@
+"""OpenPBS and PBS Professional."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+
+from drmaapool.backends.pbs_family import PbsFamily, Record, fill_chunks, is_torque_job, query, size
+from drmaapool.backends.spelling import ranks_per_node
+from drmaapool.backends.values import JobInfo, JobRequest, JobStatus, Run
+from drmaapool.backends.variables import (
+    file_likelihood,
+    file_lines,
+    positive,
+    tally,
+    this_host,
+    with_ranks,
+)
+
+
+class Pbs(PbsFamily):
+    """OpenPBS and PBS Professional, through ``qsub`` or PSNC's pbs-drmaa."""
+
+    name = "pbs"
+    # With job history off, which is the default, the library fails for every job.
+    drmaa_status = False
+
+    _title = "PBS"
+    _version_pattern = r"^pbs_version = \S+"
+    _array_flag = "-J"
+    _arrays_must_rerun = True
+    _exit_causes = MappingProxyType(
+        {
+            -26: JobStatus("failed", "vmem limit exceeded (exit status -26)", ended_by="memory"),
+            -27: JobStatus("failed", "memory limit exceeded (exit status -27)", ended_by="memory"),
+            -29: JobStatus("failed", "walltime exceeded (exit status -29)", ended_by="walltime"),
+        }
+    )
+
+    def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
+        info = self._common_info(environ)
+        if info is None or is_torque_job(environ):
+            return None
+        # The file has a line for each MPI rank, and NCPUS is the threads of one. Neither can be
+        # above the CPUs granted, while their product can.
+        ranks = tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+        threads = positive(environ.get("NCPUS"))
+        cpus = {host: max(count, threads or 1) for host, count in ranks.items()}
+        host = this_host(ranks, environ)
+        info = replace(
+            info,
+            host=host,
+            hosts=tuple(ranks) or None,
+            cpus=cpus.get(host or "", threads),
+            cpus_per_host=tuple(cpus.values()) or None,
+        )
+        return with_ranks(info, environ)
+
+    def job_likelihood(self, environ: Mapping[str, str]) -> int:
+        return file_likelihood(environ.get("PBS_NODEFILE"))
+
+    def owns_library(self, drms_info: str, implementation: str) -> bool:
+        return "pbs" in drms_info.lower() and "torque" not in drms_info.lower()
+
+    def _configuration(self, environ: Mapping[str, str]) -> str:
+        return environ.get("PBS_CONF_FILE") or "/etc/pbs.conf"
+
+    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Record]:
+        # -x cannot come first: where history is off, it hides even live jobs.
+        records, finished = query(ids, run)
+        return {**query(finished, run, "-x")[0], **records}
+
+    def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
+        per_node = ranks_per_node(request)
+        chunks = (request.nodes or 1) if per_node else request.ranks or 1
+        per_chunk = per_node or 1
+        memory = request.options.get("memory_resource", "mem")
+        gpu = request.options.get("gpu_resource", "ngpus")
+        amounts = {}
+        if request.cpus or request.ranks or request.nodes:
+            amounts["ncpus"] = str((request.cpus or 1) * per_chunk)
+        if chunks * per_chunk > 1:
+            amounts |= {"mpiprocs": str(per_chunk), "ompthreads": str(request.cpus or 1)}
+        if request.memory:
+            amounts[memory] = size(request.memory * per_chunk)
+        if request.gpus:
+            amounts[gpu] = str(request.gpus * per_chunk)
+        if request.disk and (disk := request.options.get("disk_resource")):
+            amounts[disk] = size(request.disk)
+        resources = dict(native)
+        if "nodes" in native:
+            # PBS refuses select= beside the old spelling, which has the CPUs as ppn.
+            if ncpus := amounts.pop("ncpus", None):
+                resources["nodes"] = fill_chunks(native["nodes"], {"ppn": ncpus})
+            return {**amounts, **resources}
+        if amounts:
+            # It also refuses select= beside a job-wide amount of what a chunk holds.
+            for name in dict.fromkeys(("ncpus", "mem", "vmem", gpu, *amounts)):
+                if name in resources:
+                    amounts[name] = resources.pop(name)
+            resources["select"] = fill_chunks(native.get("select", str(chunks)), amounts)
+        if (request.nodes or 1) > 1:
+            resources.setdefault("place", "scatter")
+        return resources

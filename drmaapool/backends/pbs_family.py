@@ -1,0 +1,343 @@
+"""What Torque and PBS have kept in common since they parted."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
+from drmaapool.backends.base import Backend
+from drmaapool.backends.shell import NOT_FOUND
+from drmaapool.backends.spelling import (
+    Option,
+    clock,
+    group_options,
+    is_shell_safe,
+    join_plain,
+    mebibytes,
+    plain_name,
+    read_clock,
+    script_tag,
+    user_name,
+    words,
+)
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.variables import natural, visible_gpus
+
+Record = dict[str, str]
+"""One job's attributes, by lower-case name."""
+
+_ID = r"(\d+)(?:\[(\d*)\])?(\.\S+)?"
+_SETTING = re.compile(
+    r"PBS_(DEFAULT|SERVER.*|CONF.*|EXEC|HOME|ROOT|DPREFIX|PRIMARY|SECONDARY|.*_PORT|AUTH_METHOD"
+    r"|ENCRYPT_METHOD|LEAF_NAME|CLIENTRETRY|DRMAA_CONF|SCP|RCP|RSHCOMMAND|TMPDIR)"
+)
+_REFUSALS = Refusals(
+    "",
+    queue_full=r"Maximum number of jobs|would exceed .*limit|has reached .*limit",
+    array_too_large=r"array size too large|Array job exceeds|max(imum)?[ _]array[ _]size",
+    outage=r"cannot connect to|Connection (refused|reset|timed out)|End of File|Premature end"
+    r"|Communication failure|Unable to communicate|No free connections|Time ?out",
+)
+_GONE = r"Unknown Job Id|[Jj]ob has finished"
+_ENDED = rf"{_GONE}|nonexistent job id|Request invalid for (state of job|finished array subjob)"
+
+# What PSNC's libdrmaa parses. It takes resources from a fixed list.
+_DRMAA_FLAGS = ("-A", "-M", "-W", "-a", "-l", "-m", "-p", "-q", "-r", "-v")
+_DRMAA_RESOURCES = {
+    *("select", "place", "nodes", "ncpus", "procs", "mem", "vmem", "pmem", "pvmem", "walltime"),
+    *("cput", "pcput", "file", "nice", "arch", "host", "software"),
+}
+
+
+class PbsFamily(Backend):
+    """The ``qsub``, ``qstat`` and ``qdel`` of both. A subclass spells the resources."""
+
+    shell_job_id = "$PBS_JOBID"
+    common_variables = frozenset(("ENVIRONMENT", "NCPUS"))
+
+    _title: ClassVar[str]
+    _version_pattern: ClassVar[str]
+    _array_flag: ClassVar[str]
+    _arrays_must_rerun: ClassVar[bool]
+    _exit_causes: ClassVar[Mapping[int, JobStatus]]
+
+    def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
+        if qstat := shutil.which("qstat", path=environ.get("PATH")):
+            # Never `qsub -help`: both systems take it for options, and submit a job.
+            said = run(["qstat", "--version"]).text
+            if version := re.search(self._version_pattern, said, re.M):
+                return Evidence(True, (f"{qstat} --version says {version[0]!r}",))
+            return Evidence(False, (f"{qstat} is not {self._title}'s",))
+        path = self._configuration(environ)
+        if os.path.isfile(path):
+            return Evidence(True, (f"its configuration is {path}",))
+        return Evidence(False)
+
+    def answers(self, run: Run) -> bool:
+        return run(["qstat", "-B"]).status in (0, NOT_FOUND)
+
+    def is_job_variable(self, name: str) -> bool:
+        if name.startswith("PBS_"):
+            return not _SETTING.fullmatch(name)
+        return name in self.common_variables
+
+    def can_request_disk(self, options: Mapping[str, str]) -> bool:
+        return bool(options.get("disk_resource"))
+
+    def job_name(self, name: str) -> str:
+        return plain_name(name, 200)
+
+    def resolve(self, request: JobRequest, run: Run) -> JobRequest:
+        self._options(request, [])  # Refuses what cannot be spelled.
+        return request
+
+    def submit_command(self, request: JobRequest) -> list[str]:
+        ours: list[Option] = [
+            ("-N", self.job_name(request.name)),
+            ("-o", "/dev/null"),
+            ("-j", "oe"),
+        ]
+        if request.count > 1:
+            ours.append((self._array_flag, f"1-{request.count}"))
+        if request.count == 1 or not self._arrays_must_rerun:
+            ours.append(("-r", "n"))
+        return ["qsub", *words(self._options(request, ours)), request.script]
+
+    def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
+        found = re.findall(rf"^{_ID}\s*$", output.stdout, re.M)
+        if output.status or not found:
+            raise replace(_REFUSALS, system=self._title).from_output(output)
+        number, _, server = found[-1]
+        if request.count == 1:
+            return [f"{number}{server}"]
+        return [f"{number}[{index}]{server}" for index in range(1, request.count + 1)]
+
+    def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
+        records = self._records(list(dict.fromkeys(map(_parent, ids))), run)
+        statuses = {}
+        for job in ids:
+            if record := records.get(_short(job)):
+                statuses[job] = self._status(record, records.get(_short(_parent(job)), record))
+        return statuses
+
+    def cancel(self, ids: Sequence[str], run: Run) -> None:
+        for group in in_groups(ids):
+            output = run(["qdel", *group])
+            if output.status and not only_says(output.text, _ENDED):
+                raise unavailable("qdel", output)
+
+    def find(self, request: JobRequest, run: Run) -> list[str]:
+        table = run(["qstat", "-u", user_name()])
+        # The table cuts the server's name short, but an id is good without it.
+        own = re.findall(r"^\d+(?:\[\])?(?=[.\s])", table.stdout, re.M)
+        if table.status or (table.stdout.strip() and not own):
+            raise unavailable("qstat", table)
+        tag = script_tag(request.script)
+        return [
+            record["id"]
+            for record in self._records(own, run).values()
+            if tag in record.get("variable_list", "")
+            and "[]" not in record["id"]
+            and self._status(record, record).state in ("pending", "running", "unknown")
+        ]
+
+    def time_limit(self, job_id: str, run: Run) -> int | None:
+        record = self._records([job_id], run).get(_short(job_id), {})
+        return read_clock(record.get("resource_list.walltime", "")) or None
+
+    def queues(self, run: Run) -> list[str]:
+        output = run(["qstat", "-Q", "-f"])
+        if output.status:
+            raise unavailable("qstat", output)
+        return re.findall(r"^Queue: (\S+)", output.stdout, re.M)
+
+    def library_paths(self, environ: Mapping[str, str]) -> list[str]:
+        folders = ["/usr/lib/pbs-drmaa/lib", "/usr/local/lib", "/usr/lib64", "/opt/pbs*/lib"]
+        if qsub := shutil.which("qsub", path=environ.get("PATH")):
+            folders.append(os.path.dirname(os.path.dirname(os.path.realpath(qsub))) + "/lib*")
+        return [f"{folder}/libdrmaa.so*" for folder in folders]
+
+    def native_specification(self, request: JobRequest) -> str | None:
+        options = self._options(request, [("-r", "n")])
+        if not is_shell_safe(request.script):
+            return None  # The library pastes the path into a script, unquoted.
+        for flag, *values in options:
+            if flag not in _DRMAA_FLAGS or len(values) != 1:
+                return None
+            if flag == "-l" and not _read_resources(values[0]).keys() <= _DRMAA_RESOURCES:
+                return None
+        return join_plain(words(options))
+
+    def drmaa_refusal(self, message: str) -> Exception:
+        return replace(_REFUSALS, system=self._title).from_message(message.strip())
+
+    def _configuration(self, environ: Mapping[str, str]) -> str:
+        """The file that a client reads to find its server."""
+        raise NotImplementedError
+
+    def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
+        """The ``-l`` list for the request's amounts, with the user's own merged in."""
+        raise NotImplementedError
+
+    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Record]:
+        """The jobs and their array elements, by id without the server."""
+        return query(ids, run)[0]
+
+    def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
+        reserved = (self._array_flag, "-I", "-z", "-help", "--")
+        native = [_detach(option) for option in group_options(request.native, reserved)]
+        ours = [*extra, ("-m", "n")]
+        if request.queue:
+            ours.append(("-q", request.queue))
+        if request.account:
+            ours.append(("-A", request.account))
+        flags = {option[0] for option in native}
+        own = _read_resources(",".join(_values(native, "-l")))
+        resources = self._resources(request, own)
+        if request.walltime:
+            resources.setdefault("walltime", clock(request.walltime))
+        # Only the last -v counts, so ours and the user's must be one.
+        variables = [f"DRMAAPOOL_JOB_TAG={script_tag(request.script)}", *_values(native, "-v")]
+        return [
+            *(option for option in ours if option[0] not in flags),
+            *(("-l", f"{name}={value}" if value else name) for name, value in resources.items()),
+            ("-v", ",".join(variables)),
+            *(option for option in native if option[0] not in ("-l", "-v")),
+        ]
+
+    def _status(self, record: Record, parent: Record) -> JobStatus:
+        state, comment = record.get("job_state", ""), record.get("comment", "")
+        if state == "Q" and record is not parent:
+            # A waiting element shows neither its array's hold nor the reason for the wait.
+            state = "H" if parent.get("job_state") == "H" else state
+            comment = parent.get("comment", comment)
+        if state in ("Q", "H", "W", "T"):
+            if comment.startswith(("Job Array Began", "Job run at", "Job started")):
+                comment = ""
+            hopeless = re.search("Can Never Run|too many failed attempts", comment) is not None
+            return JobStatus("pending", comment or ("held" if state == "H" else ""), hopeless)
+        if state in ("R", "E", "B"):
+            return JobStatus("running")
+        if state in ("S", "U"):
+            return JobStatus("running", "suspended")
+        if state not in ("C", "F", "X"):
+            return JobStatus("unknown", state)
+        # An element that never ran may show an exit status copied from its array.
+        if "exec_host" not in record or not re.fullmatch(r"-?\d+", record.get("exit_status", "")):
+            return JobStatus("cancelled", "deleted before it started", ended_by="cancel")
+        code = int(record["exit_status"])
+        if code == 271:
+            return JobStatus("cancelled", "deleted (exit status 271)", ended_by="cancel")
+        if code in self._exit_causes:
+            return self._exit_causes[code]
+        return JobStatus("failed", f"exit status {code}") if code else JobStatus("done")
+
+    def _common_info(self, environ: Mapping[str, str]) -> JobInfo | None:
+        job = re.fullmatch(_ID, environ.get("PBS_JOBID", ""))
+        if not job:
+            return None
+        gpu_ids = visible_gpus(environ)
+        return JobInfo(
+            backend=self.name,
+            job_id=job[0],
+            # The index variables can be inherited, and PBS_TASKNUM is something else.
+            array_index=natural(job[2]),
+            name=environ.get("PBS_JOBNAME") or None,
+            queue=environ.get("PBS_QUEUE") or None,
+            gpus=None if gpu_ids is None else len(gpu_ids),
+            gpu_ids=gpu_ids,
+            submit_dir=environ.get("PBS_O_WORKDIR") or None,
+            scratch=environ.get("TMPDIR") or None,
+        )
+
+
+def is_torque_job(environ: Mapping[str, str]) -> bool:
+    """Tell the two systems' jobs apart, even when one was submitted from the other."""
+    if "PBS_GPUFILE" in environ and "PBS_JOBDIR" in environ:
+        return environ["PBS_GPUFILE"].endswith(f"/{environ.get('PBS_JOBID')}gpu")
+    return "PBS_JOBDIR" not in environ and not environ.keys().isdisjoint(
+        ("PBS_VERSION", "PBS_NP", "PBS_NUM_PPN", "PBS_O_SERVER", "PBS_ARRAYID")
+    )
+
+
+def size(amount: int) -> str:
+    return f"{mebibytes(amount)}mb"
+
+
+def fill_chunks(chunks: str, amounts: Mapping[str, str]) -> str:
+    """Add to each of ``1:a=2+1:b=3`` the ``amounts`` that it does not name."""
+    filled = []
+    for chunk in chunks.split("+"):
+        named = {part.partition("=")[0] for part in chunk.split(":")}
+        filled.append(chunk + "".join(f":{n}={v}" for n, v in amounts.items() if n not in named))
+    return "+".join(filled)
+
+
+def read_records(text: str) -> dict[str, Record]:
+    """Read ``qstat -f``. The XML and JSON forms break on several ids and on odd variables."""
+    records: dict[str, Record] = {}
+    record: Record = {}
+    for line in text.replace("\n\t", "").splitlines():
+        if job := re.fullmatch(rf"Job Id: ?({_ID})\s*", line):
+            record = records[_short(job[1])] = {"id": job[1]}
+        elif attribute := re.fullmatch(r"    (\S+) = (.*)", line):
+            record.setdefault(attribute[1].lower(), attribute[2].strip())
+    return records
+
+
+def query(ids: Sequence[str], run: Run, *flags: str) -> tuple[dict[str, Record], list[str]]:
+    """Ask about jobs. Returns their records, and the ids that only the history has."""
+    records: dict[str, Record] = {}
+    finished = []
+    for group in in_groups(ids):
+        # Without -t, an array's id makes Torque list every job on the server.
+        output = run(["qstat", *flags, "-f", "-t", *group])
+        listed = read_records(output.stdout)
+        gone = {
+            job[1]: line
+            for line in output.stderr.splitlines()
+            if re.search(_GONE, line) and (job := re.search(r"\s(\d+)", line))
+        }
+        # Silence about a job is no proof that it has ended.
+        accounted = {*gone, *map(_number, listed)}
+        if (
+            (output.status and not only_says(output.stderr, _GONE))
+            or not accounted.issuperset(map(_number, group))
+            or not all("job_state" in record for record in listed.values())
+        ):
+            raise unavailable("qstat", output)
+        records.update(listed)
+        finished += [job for job in group if "finished" in gone.get(_number(job), "")]
+    return records, finished
+
+
+def _short(job_id: str) -> str:
+    return job_id.partition(".")[0]
+
+
+def _number(job_id: str) -> str:
+    return _short(job_id).partition("[")[0]
+
+
+def _parent(job_id: str) -> str:
+    return re.sub(r"\[\d+\]", "[]", job_id)
+
+
+def _detach(option: Option) -> Option:
+    """Turn ``-lmem=1gb`` into ``-l mem=1gb``."""
+    flag = option[0]
+    return (flag[:2], flag[2:], *option[1:]) if flag[2:] and flag[1] in "AMNWlmqrv" else option
+
+
+def _values(options: Sequence[Option], flag: str) -> list[str]:
+    return [value for option in options if option[0] == flag for value in option[1:]]
+
+
+def _read_resources(text: str) -> dict[str, str]:
+    items = re.findall(r"""(?:[^,"']|"[^"]*"|'[^']*'|["'])+""", text)
+    return {name.strip(): value for name, _, value in (item.partition("=") for item in items)}

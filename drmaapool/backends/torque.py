@@ -1,0 +1,103 @@
+"""Torque."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from drmaapool.backends.pbs_family import PbsFamily, fill_chunks, is_torque_job, size
+from drmaapool.backends.spelling import ranks_per_node
+from drmaapool.backends.values import JobInfo, JobRequest, JobStatus
+from drmaapool.backends.variables import (
+    file_likelihood,
+    file_lines,
+    positive,
+    tally,
+    this_host,
+    with_ranks,
+)
+from drmaapool.errors import ConfigError
+
+
+class Torque(PbsFamily):
+    """Torque, through ``qsub`` or PSNC's pbs-drmaa."""
+
+    name = "torque"
+
+    _title = "Torque"
+    _version_pattern = r"^[Vv]ersion: \d\S*"
+    _array_flag = "-t"
+    _arrays_must_rerun = False
+    _exit_causes = MappingProxyType(
+        {
+            -10: JobStatus("failed", "memory limit exceeded (exit status -10)", ended_by="memory"),
+            -11: JobStatus("failed", "walltime exceeded (exit status -11)", ended_by="walltime"),
+        }
+    )
+
+    def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
+        info = self._common_info(environ)
+        if info is None or not is_torque_job(environ):
+            return None
+        slots = tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+        host = this_host(slots, environ)
+        alone = environ.get("PBS_NUM_NODES") == "1"
+        if info.gpu_ids is None and (gpu_ids := _gpus_on(host, environ.get("PBS_GPUFILE"))):
+            info = replace(info, gpus=len(gpu_ids), gpu_ids=gpu_ids)
+        info = replace(
+            info,
+            host=host,
+            hosts=tuple(slots) or None,
+            cpus=slots.get(host or "", positive(environ.get("PBS_NP")) if alone else None),
+            cpus_per_host=tuple(slots.values()) or None,
+            walltime=positive(environ.get("PBS_WALLTIME")),
+        )
+        return with_ranks(info, environ)
+
+    def job_likelihood(self, environ: Mapping[str, str]) -> int:
+        return file_likelihood(environ.get("PBS_NODEFILE"))
+
+    def owns_library(self, drms_info: str, implementation: str) -> bool:
+        # PSNC's library calls its implementation "PBS Pro" whichever system it was built for.
+        return "torque" in drms_info.lower()
+
+    def _configuration(self, environ: Mapping[str, str]) -> str:
+        return os.path.join(environ.get("PBS_SERVER_HOME") or "/var/spool/torque", "server_name")
+
+    def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
+        if "select" in native:
+            raise ConfigError(
+                "native= holds PBS's `-l select=`. Torque accepts it and then grants one CPU. "
+                "Use cpus=, or `-l nodes=1:ppn=N`."
+            )
+        per_node = ranks_per_node(request)
+        nodes = (request.nodes or 1) if per_node else request.ranks or 1
+        per_node = per_node or 1
+        amounts = {}
+        if request.cpus or per_node > 1:
+            amounts["ppn"] = str((request.cpus or 1) * per_node)
+        if request.gpus:
+            amounts["gpus"] = str(request.gpus * per_node)
+        resources = dict(native)
+        if "procs" in native:
+            if request.gpus:
+                raise ConfigError("Torque cannot ask for gpus= together with `-l procs=`.")
+        elif amounts or nodes > 1:
+            resources["nodes"] = fill_chunks(native.get("nodes", str(nodes)), amounts)
+        memory = request.options.get("memory_resource", "mem")
+        if request.memory and native.keys().isdisjoint((memory, "mem", "pmem")):
+            per_process = memory in ("pmem", "pvmem")
+            resources[memory] = size(request.memory * (1 if per_process else nodes * per_node))
+        if request.disk and (disk := request.options.get("disk_resource")):
+            resources.setdefault(disk, size(request.disk))
+        return resources
+
+
+def _gpus_on(host: str | None, path: str | None) -> tuple[str, ...]:
+    """Read lines such as ``node1-gpu0``."""
+    lines = filter(None, (re.fullmatch(r"(\S+)-gpu(\d+)", line) for line in file_lines(path)))
+    short = (host or "").partition(".")[0]
+    return tuple(dict.fromkeys(line[2] for line in lines if line[1].partition(".")[0] == short))
