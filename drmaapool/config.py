@@ -11,24 +11,12 @@ import re
 import site
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from drmaapool.errors import ConfigError
+from drmaapool.settings import KEY, Setting, overlay, section, spelt_in
 
-KEY = "drmaapool"
-_IN_PROCESS = "dask's configuration in this process"
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A value that has not been parsed, and where it came from.
-
-    The value of a section is a dict of further settings.
-    """
-
-    value: Any
-    source: str
+_IN_PROCESS = "dask.config (after editing a file, call dask.config.refresh())"
 
 
 def read_config() -> dict[str, Setting]:
@@ -42,41 +30,15 @@ def read_config() -> dict[str, Setting]:
 
             typed, converted = parse_file(text, path)
             if typed.value is not None:
-                root = _overlay(root, typed)
+                root = overlay(root, typed)
                 as_dask_reads_them.append({KEY: converted})
     if _dask_may_know_more():
         import dask.config
 
         from_files = dask.config.merge(*as_dask_reads_them).get(KEY, {})
         if changes := _changes(dask.config.get(KEY, None) or {}, from_files):
-            root = _overlay(root, changes)
+            root = overlay(root, changes)
     return section(root, KEY)
-
-
-def section(setting: Setting, name: str) -> dict[str, Setting]:
-    """The settings inside one that must be a mapping, or empty."""
-    if setting.value is None:
-        return {}
-    if not isinstance(setting.value, dict):
-        raise ConfigError(
-            f"{setting.source}: `{name}` must hold lines of the form `name: value`, "
-            f"not {setting.value!r}."
-        )
-    return setting.value
-
-
-def plain(setting: Setting) -> Any:
-    """A setting's value without the sources inside it."""
-    if isinstance(setting.value, dict):
-        return {name: plain(inner) for name, inner in setting.value.items()}
-    return setting.value
-
-
-def spelt_in(names: Mapping[str, Any], name: str) -> str:
-    """The key of ``names`` that differs from ``name`` only in hyphens, or else ``name``."""
-    if name in names:
-        return name
-    return next((key for key in names if key.replace("-", "_") == name.replace("-", "_")), name)
 
 
 def _config_files() -> Iterator[str]:
@@ -135,13 +97,3 @@ def _changes(live: Any, from_files: Any) -> Setting | None:
         if (change := _changes(value, known.get(spelt_in(known, str(name)))))
     }
     return Setting(changed, _IN_PROCESS) if changed else None
-
-
-def _overlay(old: Setting | None, new: Setting) -> Setting:
-    if old is None or not (isinstance(old.value, dict) and isinstance(new.value, dict)):
-        return new
-    merged = dict(old.value)
-    for name, setting in new.value.items():
-        name = spelt_in(merged, name)
-        merged[name] = _overlay(merged.get(name), setting)
-    return Setting(merged, new.source)

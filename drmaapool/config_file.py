@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from drmaapool.config import KEY, Setting, spelt_in
 from drmaapool.errors import ConfigError
+from drmaapool.settings import KEY, Setting, spelt_in
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_ATTRIBUTE = "_drmaapool_needs"
+NEEDS_ATTRIBUTE = "_drmaapool_needs"
 _AMOUNTS = ("cpus", "memory", "gpus", "disk", "shared_memory", "duration")
 
 
@@ -130,7 +130,7 @@ def resources(function: Any = None, /, **needs: Unpack[_Needs]) -> Any:
 def needs_of(function: object) -> Resources | None:
     """What `resources` declared for a callable, or for the one that it wraps."""
     for _ in range(100):  # A proxy may claim to wrap something for ever.
-        needs = getattr(function, _ATTRIBUTE, None)
+        needs = getattr(function, NEEDS_ATTRIBUTE, None)
         if isinstance(needs, Resources):
             return needs
         if isinstance(function, functools.partial):
@@ -166,7 +166,7 @@ class WithNeeds:
 
     def __init__(self, function: Callable[..., Any], needs: Resources) -> None:
         functools.update_wrapper(self, function, updated=())
-        setattr(self, _ATTRIBUTE, needs)
+        setattr(self, NEEDS_ATTRIBUTE, needs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -183,12 +183,12 @@ class WithNeeds:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # Once this has taken the function's name, pickle can no longer find the function by it.
-        if self.__module__ != "__main__" and _has_its_name(self):
+        if self.__module__ != "__main__" and has_its_name(self):
             return cast(str, vars(self)["__qualname__"])
-        return WithNeeds, (self.__wrapped__, getattr(self, _ATTRIBUTE))
+        return WithNeeds, (self.__wrapped__, getattr(self, NEEDS_ATTRIBUTE))
 
     def __repr__(self) -> str:
-        return f"<{self.__wrapped__!r} with {getattr(self, _ATTRIBUTE)!r}>"
+        return f"<{self.__wrapped__!r} with {getattr(self, NEEDS_ATTRIBUTE)!r}>"
 
 
 def _declare(function: Any, needs: Resources) -> Any:
@@ -201,10 +201,10 @@ def _declare(function: Any, needs: Resources) -> Any:
         )
     needs = Resources(**_stated(needs_of(function)) | _stated(needs))
     # A copy of something that already has a name could not be pickled by that name.
-    if not isinstance(function, types.FunctionType | type) or _has_its_name(function):
+    if not isinstance(function, types.FunctionType | type) or has_its_name(function):
         return WithNeeds(function, needs)
     carrier = function if isinstance(function, type) else _copy(function)
-    setattr(carrier, _ATTRIBUTE, needs)
+    setattr(carrier, NEEDS_ATTRIBUTE, needs)
     return carrier
 
 
@@ -219,7 +219,8 @@ def _copy(function: types.FunctionType) -> types.FunctionType:
     return copy
 
 
-def _has_its_name(function: Any) -> bool:
+def has_its_name(function: Any) -> bool:
+    """Whether pickle would find this very function or class under its name."""
     found = sys.modules.get(getattr(function, "__module__", ""))
     for part in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, part, None)

@@ -1,5 +1,7 @@
 """The options of `Pool`, `Executor` and `Cluster`, and which source of a value wins."""
 
+# ruff: noqa: RUF009  (`_option` returns a dataclass field, not a shared default)
+
 from __future__ import annotations
 
 import os
@@ -9,9 +11,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from drmaapool import parsers
-from drmaapool.config import Setting, plain, read_config, section, spelt_in
+from drmaapool.config import read_config
 from drmaapool.errors import ConfigError
 from drmaapool.needs import Resources
+from drmaapool.settings import Setting, plain, section, spelt_in
 from drmaapool.spelling import closest, other_tools_advice, suggest
 from drmaapool.units import Duration, Size, parse_duration, parse_size, parse_timeout
 
@@ -53,8 +56,9 @@ def _parse_backend_options(value: object, option: str) -> dict[str, str]:
     pairs = {}
     for name, text in parsers.parse_pairs(value, option).items():
         name = name.replace("-", "_")
-        # Only a near miss is refused: a site's own backend may take other keys.
-        if name not in _BACKEND_OPTIONS and (meant := closest(name, _BACKEND_OPTIONS, 0.86)):
+        # Only a near miss is refused: a site's own backend may take other keys, like cpu_resource.
+        meant = None if name in _BACKEND_OPTIONS else closest(name, _BACKEND_OPTIONS, 0.86)
+        if meant and meant[0] == name[0].lower():
             raise ConfigError(f"{option} has no `{name}`. Did you mean `{meant}`?")
         pairs[name] = text
     return pairs

@@ -124,12 +124,12 @@ def parse_ports(value: object, option: str) -> range | None:
 def parse_words(value: object, option: str) -> tuple[str, ...]:
     """Submit options, split as a shell would split them.
 
-    In a list, a string that is not an option and follows a lone option is that option's
-    value, and stays whole: ``["--comment", "two words"]``.
+    In a list, a string that is not an option and follows a lone long option is that
+    option's value, and stays whole: ``["--comment", "two words"]``.
     """
     words: list[str] = []
     for text in _strings(value, option):
-        awaits_value = bool(words) and re.fullmatch(r"--[\w-]+|-\w", words[-1])
+        awaits_value = bool(words) and re.fullmatch(r"--[\w-]+", words[-1])
         if awaits_value and not text.lstrip().startswith(("-", "'", '"')):
             words.append(text)
         else:

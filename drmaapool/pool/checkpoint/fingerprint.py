@@ -1,0 +1,177 @@
+"""All that decides a function's results, in named parts, so that a refusal can say what changed."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import os
+import sys
+import weakref
+from collections import Counter, deque
+from types import FunctionType, MethodType
+from typing import Any
+
+from drmaapool.needs import NEEDS_ATTRIBUTE, WithNeeds
+from drmaapool.pool.checkpoint import code
+from drmaapool.pool.checkpoint.content import DIGEST_SIZE, Encoder, digest, name_of
+from drmaapool.pool.checkpoint.references import (
+    closure_of,
+    files_imported_by,
+    is_users_module,
+    variables_of,
+)
+
+Fingerprint = dict[str, list[str]]
+"""For each part, its digests. A part is unchanged if any one of them is."""
+
+_BOOKKEEPING = ("_abc_impl", "_is_protocol", "_is_runtime_protocol", NEEDS_ATTRIBUTE)
+_CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+
+
+def fingerprint(function: object) -> Fingerprint:
+    """Describe a callable, and the user's own code and constants that it reaches."""
+    survey = _Survey()
+    survey.add_value("the function or its bound arguments", function)
+    inner = _innermost(function)
+    if isinstance(inner, FunctionType):
+        # An installed package may be the user's own, but all that it reaches is too much to follow.
+        filename = inner.__code__.co_filename
+        if not code.is_users(filename) and not code.is_standard(filename):
+            survey.add_code(name_of(inner), inner)
+    survey.finish()
+    return survey.parts
+
+
+def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """The names of the parts that changed or, failing those, that came or went."""
+    changed = [name for name in new if name in old and set(old[name]).isdisjoint(new[name])]
+    return changed or sorted(old.keys() ^ new.keys())
+
+
+class _Survey:
+    def __init__(self) -> None:
+        self.parts: Fingerprint = {}
+        self._labels: dict[int, tuple[str, object]] = {}
+        self._names: Counter[str] = Counter()
+        self._waiting: deque[tuple[str, FunctionType | type]] = deque()
+
+    def label(self, value: FunctionType | type) -> str:
+        """What a function or class of the user's is called here. It is surveyed in its turn."""
+        if id(value) not in self._labels:
+            name = value.__qualname__
+            self._names[name] += 1
+            label = f"`{name}`" + (f" ({self._names[name]})" if self._names[name] > 1 else "")
+            self._labels[id(value)] = label, value
+            self._waiting.append((label, value))
+        return self._labels[id(value)][0]
+
+    def finish(self) -> None:
+        while self._waiting:
+            label, value = self._waiting.popleft()
+            if isinstance(value, type):
+                self.add_value(f"the class {label}", _class_content(value))
+            else:
+                self._add_function(label, value)
+
+    def add_value(self, name: str, value: object) -> None:
+        try:
+            found = digest(_PartEncoder(self).encode(value))
+        except RecursionError:
+            found = os.urandom(DIGEST_SIZE)  # What cannot be compared counts as changed.
+        self.parts[name] = [found.hex()]
+
+    def add_code(self, label: str, function: FunctionType) -> None:
+        source = code.source_digest(function.__code__, function.__globals__)
+        digests = source, code.bytecode_digest(function.__code__)
+        self.parts[f"the code of {label}"] = [each.hex() for each in digests if each]
+
+    def _add_function(self, label: str, function: FunctionType) -> None:
+        self.add_code(label, function)
+        attributes = {
+            name: value
+            for name, value in vars(function).items()
+            if not name.startswith("__") and name not in _BOOKKEEPING
+        }
+        defaults = function.__defaults__, function.__kwdefaults__, attributes
+        self.add_value(f"the defaults or attributes of {label}", defaults)
+        for name, value in sorted(variables_of(function).items()):
+            self.add_value(f"the value of `{name}` in {label}", value)
+        for name, path in files_imported_by(function):
+            self.add_value(f"the module `{name}`", code.file_digest(path))
+
+
+class _PartEncoder(Encoder):
+    def __init__(self, survey: _Survey) -> None:
+        super().__init__()
+        self._survey = survey
+
+    def encode(self, value: Any) -> bytes:
+        kind = type(value)
+        # A method's `self` may hold the pool, whose state is different in every run.
+        is_running = str(kind.__module__).startswith(("drmaapool.pool", "drmaapool.cluster"))
+        if (is_running and not dataclasses.is_dataclass(kind)) or kind in _CACHES:
+            value = self.opaque(value)
+        return super().encode(value)
+
+    def function(self, value: FunctionType) -> object:
+        if code.is_users(value.__code__.co_filename):
+            return self._survey.label(value)
+        # A library's decorator or factory holds the user's function and arguments in its closure.
+        return name_of(value), closure_of(value)
+
+    def cls(self, value: type) -> object:
+        if is_users_module(sys.modules.get(value.__module__)):
+            return self._survey.label(value)
+        return name_of(value)
+
+    def opaque(self, value: object) -> object:
+        return name_of(type(value))  # A lock or a connection, which has no say in the results.
+
+
+def _innermost(function: object) -> object:
+    if isinstance(function, WithNeeds):
+        return _innermost(function.__wrapped__)
+    if isinstance(function, functools.partial):
+        return _innermost(function.func)
+    return function.__func__ if isinstance(function, MethodType) else function
+
+
+def _class_content(cls: type) -> object:
+    """What the user wrote in a class, without what Python adds to it, which varies by version."""
+    members: dict[str, object] = {}
+    for name, member in sorted(vars(cls).items()):
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        if isinstance(member, property):
+            members[name] = member.fget, member.fset, member.fdel
+        elif isinstance(member, functools.cached_property):
+            members[name] = member.func
+        elif isinstance(member, FunctionType):
+            if _is_written_by_user(member, cls):
+                members[name] = member
+        elif not (
+            (name.startswith("_") and name.endswith("_"))
+            or name in _BOOKKEEPING
+            or hasattr(type(member), "__set__")  # A slot, or a named tuple's field.
+            or isinstance(member, cls)
+        ):
+            members[name] = member
+    if issubclass(cls, enum.Enum):
+        members |= {name: member.value for name, member in cls.__members__.items()}
+    if dataclasses.is_dataclass(cls):
+        for field in dataclasses.fields(cls):
+            defaults = field.default, field.default_factory
+            members[field.name] = [each for each in defaults if each is not dataclasses.MISSING]
+        members["__fields__"] = [field.name for field in dataclasses.fields(cls)]
+    return cls.__bases__, members
+
+
+def _is_written_by_user(method: FunctionType, cls: type) -> bool:
+    while isinstance(getattr(method, "__wrapped__", None), FunctionType):
+        method = vars(method)["__wrapped__"]
+    filename = method.__code__.co_filename
+    has_generated_methods = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
+    if has_generated_methods and filename == "<string>" and method.__name__.startswith("__"):
+        return method.__name__ in ("__call__", "__post_init__")
+    return code.is_users(filename)

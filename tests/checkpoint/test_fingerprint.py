@@ -1,0 +1,140 @@
+import functools
+import importlib
+import runpy
+import sys
+
+import pytest
+
+from drmaapool.pool.checkpoint.fingerprint import differences, fingerprint
+
+SCRIPT = """\
+import contextlib, dataclasses, functools, logging, re, threading
+import survey_tools
+from drmaapool.needs import resources
+
+SCALE = 2
+UNUSED = 1
+PATTERN = re.compile("a+")
+lock, log = threading.Lock(), logging.getLogger("analysis")
+
+@functools.lru_cache
+def helper(x):
+    return helper(x - 1) if x else SCALE
+
+@contextlib.contextmanager
+def guard():
+    yield "guarded"
+
+@dataclasses.dataclass
+class Model:
+    weight: float = 0.5
+    LIMIT = 10
+
+    def predict(self, x, step, power=3):
+        import survey_late
+        with lock, guard():
+            log.debug(PATTERN)
+            return [helper(x) * self.weight + step(x) for _ in "ab"], survey_tools.clean(x)
+
+def shifter(by):
+    return lambda x: x + by
+
+function = functools.partial(Model(0.25).predict, step=shifter(7))
+"""
+FILES = {
+    "script.py": SCRIPT,
+    "survey_tools.py": "def clean(x):\n    return abs(x)\ndef other():\n    return 'other'\n",
+    "survey_late.py": "LATE = 'late'\n",
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Return a function that edits the user's files, runs them, and returns their callable."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(old="", new=""):
+        assert any(old in text for text in FILES.values())
+        for name, text in FILES.items():
+            (tmp_path / name).write_text(text.replace(old, new))
+        sys.modules.pop("survey_tools", None)
+        importlib.invalidate_caches()
+        return runpy.run_path(str(tmp_path / "script.py"), run_name="analysis")["function"]
+
+    yield load
+    sys.modules.pop("survey_tools", None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("* self.weight", "// self.weight", "the code of `Model.predict`"),
+        ("power=3", "power=33", "defaults"),
+        ("Model(0.25)", "Model(0.125)", "bound arguments"),
+        ("shifter(7)", "shifter(77)", "`by`"),
+        ("x + by", "x ** by", "<lambda>"),
+        ("SCALE = 2", "SCALE = 22", "`SCALE`"),
+        ('"a+"', '"ab+"', "`PATTERN`"),
+        ("x - 1", "x - 11", "the code of `helper`"),
+        ('"guarded"', '"open"', "the code of `guard`"),
+        ("LIMIT = 10", "LIMIT = 100", "the class `Model`"),
+        ("abs(x)", "round(x)", "the code of `clean`"),
+        ("'late'", "'later'", "the module `survey_late`"),
+    ],
+)
+def test_a_change_is_noticed_and_named(load, old, new, named):
+    before = fingerprint(load())
+    (change,) = differences(before, fingerprint(load(old, new)))
+    assert named in change
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("SCALE = 2", "# A comment.\n\n\nSCALE = 2"),
+        ("def helper(x):", 'def helper(x: int) -> int:\n    """Help."""'),
+        ("helper(x - 1) if x else SCALE", "(\n helper(x - 1)\n if x\n else SCALE)"),
+        ("    def predict", "    @resources(cpus=4)\n    def predict"),
+        ("@functools.lru_cache", "@resources(cpus=4)\n@functools.lru_cache"),
+        ("function = ", "function = resources(gpus=1)(lambda: 0) and "),
+        ("step=shifter(7))", "step=shifter(7))\nfunction = resources(gpus=1)(function)"),
+        ("UNUSED = 1", "UNUSED = 11"),
+        ("'other'", "'another'"),
+        ("LATE = ", "# A comment.\nLATE = "),
+    ],
+)
+def test_what_cannot_change_a_result_is_no_change(load, old, new):
+    before = fingerprint(load())
+    assert differences(before, fingerprint(load(old, new))) == []
+
+
+def test_the_code_that_runs_counts_and_not_a_file_edited_since(load):
+    running = load()
+    edited = fingerprint(load("* self.weight", "// self.weight"))
+    assert differences(edited, fingerprint(running)) == ["the code of `Model.predict`"]
+
+
+def test_code_without_source_is_compared_too():
+    def compiled(source):
+        namespace = {}
+        exec(source, namespace)
+        return fingerprint(namespace["f"])
+
+    before = compiled("def f(x):\n return x + 1")
+    assert not differences(before, compiled("\ndef f(x):\n 'Add.'\n return x + 1  # One."))
+    assert differences(before, compiled("def f(x):\n return x + 2"))
+
+
+def test_library_callables():
+    import json
+    import math
+
+    import numpy as np
+
+    callables = [math.sin, math.cos, json.dumps, np.mean, np.sum, int, str.upper, "a".join]
+    callables += ["b".join, functools.partial(pow, 2), functools.partial(pow, 3), np.load]
+    for one in callables:
+        same = [f for f in callables if not differences(fingerprint(one), fingerprint(f))]
+        assert same == [one]
