@@ -80,5 +80,9 @@ def _explain(error: Exception, text: str, path: str) -> str:
     else:
         return f"{path} is not valid YAML: {error}."
     line = text.split("\n")[number - 1]
-    advice = "\nUse plain spaces, not tabs or no-break spaces." * bool(re.search("[\t\xa0]", line))
-    return f"{path}, line {number}: this is not valid YAML ({problem}).\n    {line}{advice}"
+    message = f"{path}, line {number}: this is not valid YAML ({problem}).\n    {line}"
+    # YAML may stumble only some lines after the character, which an editor does not show.
+    for earlier, content in enumerate(text.split("\n")[:number], 1):
+        if re.search(r"^ *[\t\xa0]|[:-][\t\xa0]", content):
+            return f"{message}\nUse plain spaces in line {earlier}, not tabs or no-break spaces."
+    return message

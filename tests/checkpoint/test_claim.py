@@ -3,6 +3,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,7 +108,7 @@ def test_another_hosts_live_claim_holds_whatever_its_clock(path, elsewhere, monk
         os.utime(elsewhere, (time.time() + skew,) * 2)
 
     beat()
-    monkeypatch.setattr(time, "sleep", beat)
+    monkeypatch.setattr(claim, "time", SimpleNamespace(sleep=beat, monotonic=time.monotonic))
     with pytest.raises(ConfigError, match="process 4711 on node7"):
         opened(path)
     assert list(elsewhere.parent.iterdir()) == [elsewhere]

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from drmaapool.pool.checkpoint.fingerprint import differences, fingerprint
+from tests.checkpoint.mapping import output_of
 
 SCRIPT = """\
 import contextlib, dataclasses, functools, logging, re, threading
@@ -138,3 +139,61 @@ def test_library_callables():
     for one in callables:
         same = [f for f in callables if not differences(fingerprint(one), fingerprint(f))]
         assert same == [one]
+
+
+def test_a_result_coming_back_from_a_worker_changes_nothing(tmp_path):
+    # cloudpickle then replaces the methods of the script's class by copies, helpers and all.
+    script = tmp_path / "script.py"
+    script.write_text("""
+import cloudpickle, dataclasses, enum, typing
+from drmaapool.pool.checkpoint.fingerprint import differences, fingerprint
+
+def helper():
+    return 1
+
+@dataclasses.dataclass
+class Result:
+    value: int = 0
+    def more(self):
+        return helper()
+
+class Pair(typing.NamedTuple):
+    left: int = 0
+
+class Colour(enum.Enum):
+    RED = 1
+
+def work(item):
+    return Result(helper()), Pair(), Colour.RED
+
+before = fingerprint(work)
+cloudpickle.loads(cloudpickle.dumps(work(0)))
+print(differences(before, fingerprint(work)))
+""")
+    assert output_of(script) == "[]"
+
+
+@pytest.mark.parametrize("template", ["def f(): return {}", "N = {}\ndef f(): return N"])
+def test_functions_of_one_name_are_told_apart(template):
+    def named_f(source):
+        namespace = {}
+        exec(template.format(source), namespace)
+        return namespace["f"]
+
+    one, two = named_f(1), named_f(2)
+    pairs = [(one, one), (one, two), (two, one), (two, two), (one, two, one), (one, two, two)]
+    prints = [fingerprint(functools.partial(print, *pair)) for pair in pairs]
+    assert [sum(not differences(a, b) for b in prints) for a in prints] == [1] * len(pairs)
+
+
+def test_the_state_of_the_global_generators_is_no_change():
+    from random import random
+
+    from numpy.random import normal
+
+    def draw():
+        return random() + normal()
+
+    before = fingerprint(draw)
+    draw()
+    assert differences(before, fingerprint(draw)) == []

@@ -113,6 +113,7 @@ def test_however_it_was_saved(configure, saved):
         ("drmaapool:\n  job-extra-directives: []", r"line 2: .*`native`"),
         ("drmaapool:\n  cpus: 1\n  cpus: 2", r"line 3: `cpus` is given twice"),
         ("drmaapool:\n\tcpus: 1", r"(?s)line 2: this is not valid YAML.*not tabs"),
+        ("drmaapool:\n  cpus:\xa01\n  gpus: 1", r"in line 2, not tabs or no-break spaces"),
         ("drmaapool:\n  queue: [a\n  cpus: 1", r"line 3: this is not valid YAML"),
         ("drmaapool:\n  queue: \u201ca\u201d", r"line 2: .*curly quotes"),
         ("drmaapool:\n\xa0\xa0cpus: 1", r"line 2: .*outside `drmaapool:`"),

@@ -13,6 +13,7 @@ import functools
 import numbers
 import os
 import pathlib
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, MappingView
@@ -128,8 +129,8 @@ class Encoder:
             return "mapping", dict(value)
         if isinstance(value, MappingView) and isinstance(value, Iterable):
             return "view", list(value)
-        if value is os.environ:
-            return "environ", None
+        if _belongs_to_the_process(value):
+            return "process", kind
         if (content := array_content(value)) is not None:
             return content
         if isinstance(value, numbers.Rational) and kind.__module__ == "fractions":
@@ -160,6 +161,15 @@ class Encoder:
             list(elements or ()),
             list(pairs or ()) if isinstance(value, OrderedDict) else dict(pairs or ()),
         )
+
+
+def _belongs_to_the_process(value: object) -> bool:
+    """Whether it is the environment or a global generator, of which each worker has its own."""
+    return value is os.environ or any(
+        value is sys.modules[name].random.__self__
+        for name in ("random", "numpy.random")
+        if name in sys.modules
+    )
 
 
 def _state(state: object, kind: type) -> object:

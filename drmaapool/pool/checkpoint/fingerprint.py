@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections import Counter, deque
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from drmaapool.needs import NEEDS_ATTRIBUTE, WithNeeds
@@ -26,20 +26,30 @@ Fingerprint = dict[str, list[str]]
 """For each part, its digests. A part is unchanged if any one of them is."""
 
 _BOOKKEEPING = ("_abc_impl", "_is_protocol", "_is_runtime_protocol", NEEDS_ATTRIBUTE)
+_GENERATED = (
+    *("__init__", "__repr__", "__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__"),
+    *("__setattr__", "__delattr__", "__new__", "__getnewargs__", "__replace__"),
+    *("_make", "_replace", "_asdict"),
+)
 _CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 
 
 def fingerprint(function: object) -> Fingerprint:
     """Describe a callable, and the user's own code and constants that it reaches."""
-    survey = _Survey()
-    survey.add_value("the function or its bound arguments", function)
+    distinct: set[CodeType] = set()
+    while True:
+        survey = _Survey(distinct)
+        survey.add_value("the function or its bound arguments", function)
+        survey.finish()
+        if survey.mistaken <= distinct:
+            break
+        distinct |= survey.mistaken
     inner = _innermost(function)
     if isinstance(inner, FunctionType):
         # An installed package may be the user's own, but all that it reaches is too much to follow.
         filename = inner.__code__.co_filename
         if not code.is_users(filename) and not code.is_standard(filename):
             survey.add_code(name_of(inner), inner)
-    survey.finish()
     return survey.parts
 
 
@@ -50,9 +60,20 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
 
 
 class _Survey:
-    def __init__(self) -> None:
+    """One walk over all that a callable reaches.
+
+    When a result comes back from a worker, cloudpickle gives the script's class copies of its
+    methods and their helpers, which must not look like a change to the script's next map. So
+    functions with the same code are taken for one, unless that code is in ``distinct``. Where they
+    turn out to differ, their code is noted in ``mistaken``, for another walk.
+    """
+
+    def __init__(self, distinct: set[CodeType]) -> None:
         self.parts: Fingerprint = {}
+        self.mistaken: set[CodeType] = set()
+        self._distinct = distinct
         self._labels: dict[int, tuple[str, object]] = {}
+        self._shared_labels: dict[tuple[str, CodeType], str] = {}
         self._names: Counter[str] = Counter()
         self._waiting: deque[tuple[str, FunctionType | type]] = deque()
 
@@ -60,8 +81,11 @@ class _Survey:
         """What a function or class of the user's is called here. It is surveyed in its turn."""
         if id(value) not in self._labels:
             name = value.__qualname__
-            self._names[name] += 1
-            label = f"`{name}`" + (f" ({self._names[name]})" if self._names[name] > 1 else "")
+            if isinstance(value, FunctionType) and value.__code__ not in self._distinct:
+                label = self._shared_labels.get((name, value.__code__)) or self._new_label(name)
+                self._shared_labels[name, value.__code__] = label
+            else:
+                label = self._new_label(name)
             self._labels[id(value)] = label, value
             self._waiting.append((label, value))
         return self._labels[id(value)][0]
@@ -72,7 +96,16 @@ class _Survey:
             if isinstance(value, type):
                 self.add_value(f"the class {label}", _class_content(value))
             else:
+                known, self.parts = self.parts, {}
                 self._add_function(label, value)
+                if f"the code of {label}" in known and any(
+                    set(known.get(name, ())).isdisjoint(part) for name, part in self.parts.items()
+                ):
+                    self.mistaken.add(value.__code__)
+                for name, part in self.parts.items():
+                    # A copy has no source, and so one digest less.
+                    known[name] = max(known.get(name, []), part, key=len)
+                self.parts = known
 
     def add_value(self, name: str, value: object) -> None:
         try:
@@ -85,6 +118,10 @@ class _Survey:
         source = code.source_digest(function.__code__, function.__globals__)
         digests = source, code.bytecode_digest(function.__code__)
         self.parts[f"the code of {label}"] = [each.hex() for each in digests if each]
+
+    def _new_label(self, name: str) -> str:
+        self._names[name] += 1
+        return f"`{name}`" + (f" ({self._names[name]})" if self._names[name] > 1 else "")
 
     def _add_function(self, label: str, function: FunctionType) -> None:
         self.add_code(label, function)
@@ -148,7 +185,7 @@ def _class_content(cls: type) -> object:
         elif isinstance(member, functools.cached_property):
             members[name] = member.func
         elif isinstance(member, FunctionType):
-            if _is_written_by_user(member, cls):
+            if _is_written_by_user(name, member, cls):
                 members[name] = member
         elif not (
             (name.startswith("_") and name.endswith("_"))
@@ -162,16 +199,20 @@ def _class_content(cls: type) -> object:
     if dataclasses.is_dataclass(cls):
         for field in dataclasses.fields(cls):
             defaults = field.default, field.default_factory
-            members[field.name] = [each for each in defaults if each is not dataclasses.MISSING]
+            missing = type(dataclasses.MISSING)  # cloudpickle makes more of them.
+            members[field.name] = [each for each in defaults if not isinstance(each, missing)]
         members["__fields__"] = [field.name for field in dataclasses.fields(cls)]
     return cls.__bases__, members
 
 
-def _is_written_by_user(method: FunctionType, cls: type) -> bool:
+def _is_written_by_user(name: str, method: FunctionType, cls: type) -> bool:
     while isinstance(getattr(method, "__wrapped__", None), FunctionType):
         method = vars(method)["__wrapped__"]
     filename = method.__code__.co_filename
-    has_generated_methods = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
-    if has_generated_methods and filename == "<string>" and method.__name__.startswith("__"):
-        return method.__name__ in ("__call__", "__post_init__")
+    if name in _GENERATED and (dataclasses.is_dataclass(cls) or issubclass(cls, tuple)):
+        # The file says less: `python -c` and cloudpickle's copies have none either.
+        if qualname := getattr(method.__code__, "co_qualname", ""):
+            return qualname.endswith(f"{cls.__name__}.{name}")
+        if filename in ("<string>", "<dynamic-code>"):
+            return False
     return code.is_users(filename)
