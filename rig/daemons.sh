@@ -74,7 +74,7 @@ kill_our_processes() { wait_until "the rig's processes to end" kill_remaining; }
 kill_remaining() {
     local pids
     pids=$(our_processes)
-    [[ -z $pids ]] && return
+    [[ -n $pids ]] || return 0
     kill -KILL $pids
     return 1
 }

@@ -7,6 +7,9 @@ FIRST_PORT=2 LAST_PORT=5
 configure() {
     # The nodes make sockets in here, and a socket's path ends at 107 bytes.
     ((${#DIR} <= 80)) || die "RIG_DIR is too long for Slurm's sockets. Use at most 74 characters."
+    # Slurm resolves with AI_ADDRCONFIG, which finds nothing on a machine that has only 127.0.0.1.
+    [[ -n $(ip -o -4 address | grep -v ' 127.0.0.1/') ]] ||
+        die "Slurm needs a second IPv4 address to exist. Run: sudo ip address add 127.0.0.2 dev lo"
     publish SLURM_CONF="$DIR/slurm.conf"
     mkdir "$DIR"/{state,n1,n2,n3}
     local host node="CPUs=$RIG_CPUS RealMemory=256000 TmpDisk=100000 Features=fast"
