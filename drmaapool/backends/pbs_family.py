@@ -119,10 +119,15 @@ class PbsFamily(Backend):
 
     def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
         records = self._records(list(dict.fromkeys(map(_parent, ids))), run)
+        # Torque makes an array's elements one by one after qsub returns, and holds them meanwhile.
+        last = {_number(job): job for job in sorted(records, key=_index)}
         statuses = {}
         for job in ids:
+            newest = last.get(_number(job))
             if record := records.get(_short(job)):
                 statuses[job] = self._status(record, records.get(_short(_parent(job)), record))
+            elif newest and _index(job) > _index(newest) and records[newest]["job_state"] == "H":
+                statuses[job] = JobStatus("pending", "the array is still being created")
         return statuses
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
@@ -130,11 +135,14 @@ class PbsFamily(Backend):
             output = run(["qdel", *group])
             if output.status and not only_says(output.text, _ENDED):
                 raise unavailable("qdel", output)
+            # An element that Torque has yet to create is "nonexistent" too, and would run later.
+            missed = re.findall(r"nonexistent job id: (\d+\[\d+\]\S*)", output.text)
+            if any(s.state in ("pending", "running") for s in self.status(missed, run).values()):
+                raise unavailable("qdel", output)
 
     def find(self, request: JobRequest, run: Run) -> list[str]:
         table = run(["qstat", "-u", user_name()])
-        # The table cuts the server's name short, but an id is good without it.
-        own = re.findall(r"^\d+(?:\[\])?(?=[.\s])", table.stdout, re.M)
+        own = _table_ids(table.stdout)
         if table.status or (table.stdout.strip() and not own):
             raise unavailable("qstat", table)
         tag = script_tag(request.script)
@@ -316,12 +324,31 @@ def query(ids: Sequence[str], run: Run, *flags: str) -> tuple[dict[str, Record],
     return records, finished
 
 
+def _table_ids(table: str) -> list[str]:
+    """The ids in ``qstat -u``, which cuts them short but has the server's name as a heading."""
+    ids, server = [], ""
+    for line in table.splitlines():
+        if heading := re.fullmatch(r"(\S+):\s*", line):
+            server = "." + heading[1]
+        elif row := re.match(r"(\d+(?:\[\])?)(\.[^\s*]*)?(\*)?\s", line):
+            suffix = row[2] or ""
+            if suffix and server.startswith(suffix):
+                ids.append(row[1] + server)
+            else:
+                ids.append(row[1] + ("" if row[3] else suffix))
+    return ids
+
+
 def _short(job_id: str) -> str:
     return job_id.partition(".")[0]
 
 
 def _number(job_id: str) -> str:
     return _short(job_id).partition("[")[0]
+
+
+def _index(job_id: str) -> int:
+    return natural(_short(job_id).partition("[")[2].rstrip("]")) or 0
 
 
 def _parent(job_id: str) -> str:
