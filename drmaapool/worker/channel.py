@@ -58,7 +58,7 @@ class Channel:
     """
 
     def __init__(self, comm: Comm) -> None:
-        comm.allow_offload = False
+        comm.allow_offload, comm.deserialize = False, True
         self.comm = comm
         self.heard = time.monotonic()
         self._ids = itertools.count()

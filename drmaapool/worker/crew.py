@@ -82,10 +82,11 @@ class Crew:
 
     async def _run(self, batch: Batch) -> None:
         # The task comes through the scheduler and its blobs through the channel, in any order.
-        needed = [b for b in (batch.function, batch.initializer, batch.items) if isinstance(b, int)]
+        needed = [*batch.code, batch.items] if isinstance(batch.items, int) else batch.code
         while not all(blob in self._blobs for blob in needed):
             self._news.clear()
             await self._news.wait()
+        items: list[Frame]
         items = self._blobs.pop(batch.items) if isinstance(batch.items, int) else [*batch.items]
         slot = self._slots[batch.slot]
         if await slot.take_turn() and batch.id not in self._aborted:

@@ -47,7 +47,9 @@ async def dial(contact: Contact, folder: str, node: str, **arguments: Any) -> tu
     """Return the address that works from this node, and a connection to it."""
     loopback = [address for address in contact.addresses if _is_loopback(address)]
     others = [address for address in contact.addresses if address not in loopback]
-    rounds = [loopback, others] if socket.gethostname() == contact.hostname else [others or loopback]
+    rounds = (
+        [loopback, others] if socket.gethostname() == contact.hostname else [others or loopback]
+    )
     problems: dict[str, str] = {}
     began = time.monotonic()
     while True:

@@ -14,10 +14,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
 from drmaapool.worker.messages import Frame
-from drmaapool.worker.packing import unpack
+from drmaapool.worker.packing import driver_classes, dumps, unpack
 
 _DEFINITIONS = (types.FunctionType, types.ModuleType, type)
 
@@ -33,8 +31,14 @@ def import_path() -> list[str]:
 
 def pack_function(function: object, path: list[str]) -> tuple[bytes, bytes]:
     """Pack a callable with the import path entries that it may need."""
-    anchor = types.FunctionType(_anchor.__code__, vars(sys.modules["__main__"]))
-    return cloudpickle.dumps(path), cloudpickle.dumps((anchor, function), protocol=5)
+    script = vars(sys.modules["__main__"])
+    classes = [
+        name
+        for name, value in script.copy().items()
+        if issubclass(type(value), type) and value.__module__ == "__main__"
+    ]
+    anchor = types.FunctionType(_anchor.__code__, script)
+    return dumps((path, classes)), dumps((anchor, function))
 
 
 class Functions:
@@ -79,10 +83,14 @@ class Functions:
     def get(self, blob: int) -> Callable[..., Any]:
         """The function, with what the initializer left in the globals."""
         if blob not in self._loaded:
-            path, body = self._packed[blob]
-            sys.path.extend(entry for entry in unpack([path]) if entry not in sys.path)
+            context, body = self._packed[blob]
+            path, classes = unpack([context])
+            driver_classes.update(classes)
+            sys.path.extend(entry for entry in path if entry not in sys.path)
             importlib.invalidate_caches()
             anchor, loaded = unpack([body])
+            if getattr(loaded, "__module__", None) == "__main__":
+                anchor.__globals__.setdefault(getattr(loaded, "__qualname__", "_"), loaded)
             self._loaded[blob] = anchor.__globals__, loaded
             del self._packed[blob]
         namespace, function = self._loaded[blob]
@@ -90,6 +98,4 @@ class Functions:
             if name in self._namespace:
                 namespace[name] = self._namespace[name]
         self._namespace = namespace
-        if getattr(function, "__module__", None) == "__main__":
-            namespace.setdefault(getattr(function, "__qualname__", "_"), function)
         return function  # type: ignore[no-any-return]

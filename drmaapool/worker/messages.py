@@ -53,7 +53,8 @@ class Batch(NamedTuple):
     id: int
     slot: int
     size: int
-    function: int
+    functions: list[int]
+    """Blobs. Only the style ``call``, whose items each name one, has more than one."""
     initializer: int | None
     items: int | list[bytes]
     """The packed items, or the blob that holds them."""
@@ -65,6 +66,11 @@ class Batch(NamedTuple):
     """Whether each result is packed alone."""
     max_items: int | None
     """How many items a runner runs before it is replaced."""
+
+    @property
+    def code(self) -> list[int]:
+        """The blobs that a runner needs for it."""
+        return self.functions if self.initializer is None else [*self.functions, self.initializer]
 
     def pack(self) -> bytes:
         """As bytes, which dask passes on without looking for keys in them."""

@@ -90,14 +90,15 @@ class Runner:
             self._functions.initialize(batch.initializer)
         except BaseException as error:
             return pack_failure(error, in_initializer=True)
+        get, blobs = self._functions.get, batch.functions
+        if batch.style == "call":
+            return lambda call: get(blobs[call[0]])(*call[1], **call[2])
         try:
-            function = self._functions.get(batch.function)
+            function = get(blobs[0])
         except BaseException as error:
             return pack_failure(error)
         if batch.style == "star":
             return lambda item: function(*item)
-        if batch.style == "call":
-            return lambda call: (function if call[0] is None else call[0])(*call[1], **call[2])
         return function
 
     def _call(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import signal
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ class Slot:
     def __init__(
         self, spec_path: str, spec: JobSpec, environ: Mapping[str, str], sweep: Callable[[], None]
     ) -> None:
-        self._start = lambda: Child(spec_path, environ)
+        self._start = functools.partial(Child, spec_path, environ)
         self._spec = spec
         self._sweep = sweep
         self.child = self._start()
@@ -37,9 +38,16 @@ class Slot:
         self._changed = asyncio.Event()
 
     def abort(self, batch: int) -> None:
+        """Stop a batch. A call that is about to return may do so, which saves the runner."""
+
+        def kill() -> None:
+            if batch == self._running:
+                self._aborted = True
+                self.child.kill()
+
         if batch == self._running:
-            self._aborted = True
-            self.child.kill()
+            self.child.marks[pipe.STOP] = 1
+            asyncio.get_running_loop().call_later(0.1, kill)
 
     async def retire(self) -> None:
         if self._running is None:
@@ -60,7 +68,7 @@ class Slot:
         """Run a batch and tell the driver how it went. Call it right after `take_turn`."""
         self._running = batch.id
         self._overdue = self._aborted = self._timed_out = False
-        needed = {blob: blobs[blob] for blob in (batch.initializer, batch.function) if blob}
+        needed = {blob: blobs[blob] for blob in batch.code}
         try:
             while not (limit := self._room(batch)):
                 await self._replace(grace=2)
@@ -81,7 +89,9 @@ class Slot:
         child = self.child
         if self._gauge is None:
             spec, pid = self._spec, child.process.pid
-            self._gauge = Gauge(pid, spec.memory, share_address_space(pid, spec.workers, spec.memory))
+            self._gauge = Gauge(
+                pid, spec.memory, share_address_space(pid, spec.workers, spec.memory)
+            )
         if child.items_run and child.process.poll() is not None:
             return 0
         room = self._gauge.room(batch.size)

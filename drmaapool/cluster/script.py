@@ -1,0 +1,103 @@
+"""The job script, and the files of variables that it reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from shlex import join, quote
+
+from drmaapool.backends.base import Backend
+from drmaapool.cluster.folder import RECORDS
+from drmaapool.worker.environment import THREAD_VARIABLES
+
+DRIVER_VARIABLES = "driver-variables.sh"
+USER_VARIABLES = "env.sh"
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
+# How bash exports a function, such as `module`.
+_FUNCTION = re.compile(r"BASH_FUNC_(\w+)(%%|\(\))\Z")
+_READ_ONLY = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
+
+_TEMPLATE = """\
+#!/bin/bash
+drmaapool_folder={folder}
+drmaapool_job="{job_id}"
+[ -d "$drmaapool_folder" ] || exit 1  # The driver has gone.
+drmaapool_record="$drmaapool_folder/{records}/$drmaapool_job"
+umask {umask:03o}
+echo "{host}" > "$drmaapool_record"
+trap 'echo $? >> "$drmaapool_record"' EXIT
+exec < /dev/null >> {logs}/"$drmaapool_job".log 2>&1 || exit
+
+(
+. "$drmaapool_folder/{driver_variables}" || exit
+unset {thread_variables}
+cd {workdir} || exit
+{prologue}. "$drmaapool_folder/{user_variables}" || exit
+exec {command} "$SECONDS"
+) &
+
+# The script stays, to record the exit status, and passes the batch system's signals on.
+child=$!
+for name in TERM INT HUP USR1 USR2; do
+    trap "kill -$name $child 2> /dev/null; signalled=yes" $name
+done
+while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child 2> /dev/null; do
+    :
+done
+exit $status
+"""
+
+# Not `set -e`, which would also reach into what the prologue sources.
+_PROLOGUE = """\
+trap 'status=$?; [ "${{BASH_SOURCE[0]}}" != "$0" ] || exit $status' ERR
+{lines}
+trap - ERR
+"""
+
+
+def job_script(
+    backend: Backend,
+    *,
+    folder: str,
+    logs: str,
+    workdir: str,
+    umask: int,
+    prologue: Sequence[str],
+    command: Sequence[str],
+) -> str:
+    """The script of a job that runs ``command``, with the job's age in seconds appended."""
+    return _TEMPLATE.format(
+        folder=quote(folder),
+        job_id=backend.shell_job_id,
+        host=backend.shell_host,
+        records=RECORDS,
+        umask=umask,
+        logs=quote(logs),
+        driver_variables=DRIVER_VARIABLES,
+        user_variables=USER_VARIABLES,
+        thread_variables=" ".join(THREAD_VARIABLES),
+        workdir=quote(workdir),
+        prologue=_PROLOGUE.format(lines="\n".join(prologue)) if prologue else "",
+        command=join(command),
+    )
+
+
+def export_lines(variables: Mapping[str, str], *, keep_existing: bool = False) -> str:
+    """Shell text that exports what a shell can. `odd_variables` has the rest."""
+    lines = []
+    for name, value in variables.items():
+        if function := _FUNCTION.match(name):
+            lines.append(f"eval {quote(f'{function[1]} {value}')} && export -f {function[1]}")
+        elif _NAME.match(name) and name not in _READ_ONLY:
+            unless_set = f'[ -n "${{{name}+set}}" ] || ' if keep_existing else ""
+            lines.append(f"{unless_set}export {name}={quote(value)}")
+    return "\n".join([*lines, "true\n"])
+
+
+def odd_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in variables.items()
+        if name and not _NAME.match(name) and not _FUNCTION.match(name)
+    }

@@ -1,0 +1,1 @@
+"""``Pool``, ``Executor`` and the engine that turns their items into batches."""

@@ -1,0 +1,167 @@
+"""What reaches the batch system and the job, and what comes back when jobs fail."""
+
+import os
+import re
+import stat
+
+import pytest
+
+import drmaapool
+from tests.routes import BATCH_ROUTES, SGE, on
+from tests.scripts import run_script
+from tests.systems import wait_until
+
+GB = 1024**3
+
+
+@on(*BATCH_ROUTES)
+def test_the_batch_system_records_what_was_asked(route, here):
+    asked = {"cpus": 2, "memory": "1.5G", "walltime": "1:30:30", "queue": route.queue}
+    with drmaapool.Pool(1, account="physics", name="fit", **asked, **route.options) as pool:
+        info, threads = pool.apply(lambda: (drmaapool.job_info(), os.environ["OMP_NUM_THREADS"]))
+        record = route.recorded(info.job_id)
+    assert (info.cpus, threads) == (2, "2")
+    assert 1.5 * GB <= record.pop("memory") <= 2 * GB
+    assert 5430 <= record.pop("walltime") <= 5460
+    expected = {"cpus": 2, "gpus": 0, "queue": route.queue, "account": "physics", "name": "fit"}
+    assert record == expected
+
+
+@on(*BATCH_ROUTES)
+def test_the_batch_system_records_gpus(route, here):
+    with drmaapool.Pool(1, gpus=1, **route.options) as pool:
+        assert route.recorded(pool.apply(drmaapool.job_info).job_id)["gpus"] == 1
+
+
+@on(*BATCH_ROUTES)
+def test_sixteen_workers_are_one_submission(route, here):
+    # The prologue keeps the jobs from starting Python, which is all that would cost time here.
+    with drmaapool.Pool(16, prologue="exec sleep 600", log_dir="logs", **route.options) as pool:
+        pool.map_async(abs, range(100))
+        ids = wait_until(lambda: [job.id for job in pool.cluster.jobs()])
+        assert len(route.live(ids)) == 16
+    assert (here / "logs/driver.log").read_text().count("Submitted") == 1
+    # The DRMAA library of Torque and PBS has no arrays.
+    if route.via != "drmaa" or route.backend in ("sge", "slurm"):
+        assert len({re.match(r"\d+", job_id)[0] for job_id in ids}) == 1
+    wait_until(lambda: not route.live(ids))
+
+
+@pytest.mark.compat
+def test_the_environment_is_the_drivers_then_the_prologues_then_envs(route, here, monkeypatch):
+    awkward = "a=b, 'c' \"d\" $HOME `id` \\ \n" + "é" * 5000
+    for name in ("FROM_DRIVER", "FROM_PROLOGUE", "FROM_ENV", "odd.name"):
+        monkeypatch.setenv(name, awkward)
+    monkeypatch.setenv("BASH_FUNC_module%%", '() { export LOADED="$2"\n}')
+    monkeypatch.setenv("OMP_NUM_THREADS", "48")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1")
+    monkeypatch.setenv("TMPDIR", str(here))
+    prologue = ["export FROM_PROLOGUE=prologue FROM_ENV=prologue", "module load gcc"]
+    env = {"FROM_ENV": awkward[::-1], "MKL_NUM_THREADS": 3}
+    with drmaapool.Pool(1, prologue=prologue, env=env, **route.options) as pool:
+        seen = pool.apply(lambda: dict(os.environ))
+    assert seen["FROM_DRIVER"] == seen["odd.name"] == awkward
+    assert (seen["FROM_PROLOGUE"], seen["LOADED"]) == ("prologue", "gcc")
+    assert seen["FROM_ENV"] == awkward[::-1]
+    assert seen["PATH"] == os.environ["PATH"]
+    assert (seen["OMP_NUM_THREADS"], seen["MKL_NUM_THREADS"]) == ("1", "3")
+    assert seen.get("SLURM_MEM_PER_CPU") != "1"
+    assert (seen.get("TMPDIR") == str(here)) == (route.backend == "local")
+
+
+@pytest.mark.compat
+def test_a_script_needs_no_guard_and_leaves_nothing(route, here):
+    folder = here / "it's a $folder"
+    folder.mkdir()
+    (folder / "local_module.py").write_text("def double(x): return 2 * x")
+    script = f"""
+        import dataclasses, drmaapool, local_module
+
+        @dataclasses.dataclass
+        class Frame:
+            value: int
+
+        def analyse(x):
+            return Frame(local_module.double(x))
+
+        with drmaapool.Pool(2, memory="1GB", walltime="10min", **{route.options}) as pool:
+            assert pool.map(analyse, [1, 2, 3]) == [Frame(2), Frame(4), Frame(6)]
+            print(*(job.id for job in pool.cluster.jobs()))
+    """
+    result = run_script(folder, script)
+    assert result.stderr == ""
+    assert result.stdout.split()
+    wait_until(lambda: not route.live(result.stdout.split()))
+    wait_until(lambda: not list((here / "shared").iterdir()))
+    assert {path.name for path in folder.iterdir()} <= {
+        "__pycache__",
+        "local_module.py",
+        "script.py",
+    }
+
+
+@on(*BATCH_ROUTES)
+def test_a_refused_job_raises_in_the_batch_systems_words(route, here):
+    with (
+        drmaapool.Pool(2, queue="nowhere", **route.options) as pool,
+        pytest.raises(drmaapool.SubmitError, match=r"(?i)(unknown|invalid) (queue|partition)"),
+    ):
+        pool.map(abs, [1, 2])
+
+
+@pytest.mark.compat
+def test_jobs_that_never_connect_raise_with_status_and_log(route, here):
+    with (
+        drmaapool.Pool(1, prologue="no_such_module load python", **route.options) as pool,
+        pytest.raises(drmaapool.WorkerStartError) as caught,
+    ):
+        pool.map(abs, [1])
+    assert "exited with status 127" in str(caught.value)
+    assert "no_such_module: command not found" in str(caught.value)
+    assert os.path.exists(re.search(r"Its log \((.*)\) ends", str(caught.value))[1])
+
+
+def test_a_cancelled_job_is_replaced_and_its_item_runs_again(route, here):
+    def wait_once(marker):
+        import time
+
+        if not marker.exists():
+            marker.write_text(drmaapool.job_info().job_id)
+            time.sleep(600)
+        return drmaapool.job_info().job_id
+
+    marker = here / "started"
+    with drmaapool.Pool(1, **route.options) as pool:
+        result = pool.map_async(wait_once, [marker])
+        first = wait_until(lambda: marker.exists() and marker.read_text())
+        route.cancel(first)
+        (second,) = result.get()
+        assert [job.id for job in pool.cluster.jobs()] == [first, second]
+        assert pool.report().retried == 1
+
+
+@pytest.mark.compat
+def test_a_cluster_runs_dask_futures(route, here):
+    with drmaapool.Cluster(1, memory="1GB", **route.options) as cluster:
+        with cluster.get_client() as client:
+            job_id = client.submit(drmaapool.job_info).result().job_id
+        assert cluster.scheduler_address.startswith("tls://")
+        assert [(job.id, job.state) for job in cluster.jobs()] == [(job_id, "running")]
+    wait_until(lambda: not route.is_live(job_id))
+
+
+@on(SGE)
+def test_grid_engine_by_drmaa_needs_no_commands(route, here, monkeypatch):
+    (here / "bin").mkdir()
+    for name in ("qsub", "qstat", "qdel"):
+        (here / "bin" / name).write_text("#!/bin/sh\necho unusable >&2\nexit 1\n")
+        (here / "bin" / name).chmod(stat.S_IRWXU)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(here / "bin"), prepend=os.pathsep)
+        with drmaapool.Pool(2, backend="sge", cpus=2, memory="1GB", walltime="10min") as pool:
+            assert pool.map(abs, range(-100, 0)) == list(range(100, 0, -1))
+        with drmaapool.Pool(2, backend="sge", native="-h") as held:
+            held.map_async(abs, [1, 2])
+            wait_until(held.cluster.jobs)
+    ids = [job.id for job in (*pool.report().jobs, *held.report().jobs)]
+    wait_until(lambda: not route.live(ids))
