@@ -68,9 +68,7 @@ class Entry:
     submission: int
     submitted: float
     limit: float | None
-    phase: FINAL_STATES = ("done", "failed", "cancelled")
-
-Phase = "queued"
+    phase: Phase = "queued"
     state: State = "pending"
     reason: str = ""
     host: str | None = None
