@@ -105,8 +105,10 @@ class Site:
             said = run(["qalter", "-w", "v", job_number]).text  # This alters nothing.
             if "verification:" not in said:
                 return ""
-            # The check knows no load values, and calls them unknown.
-            never = "no suitable queues" in said and "unknown resource" not in said
+            # The check knows no load values. It calls them unknown, or says only that the
+            # parallel environment offers no slots, so neither shows anything.
+            never = "offers only" in said and "no suitable queues" in said
+            never = never and "unknown resource" not in said
             self._obstacles[job_number] = "; ".join(said.splitlines()[-4:]) if never else ""
         return self._obstacles[job_number]
 

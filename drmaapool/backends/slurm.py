@@ -104,6 +104,7 @@ _RIVALS = {
     "no-requeue": ("requeue",),
     "ntasks": ("ntasks-per-node", "ntasks-per-gpu", "nodes"),
     "gres": ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
+    "gpus-per-node": ("gpus", "gpus-per-task", "gpus-per-socket"),
     "gpus-per-task": ("gpus", "gpus-per-node", "gpus-per-socket"),
 }
 # What slurm-drmaa reads as sbatch does: it cuts a value at "=", takes sizes as bare megabytes
@@ -337,9 +338,11 @@ class Slurm(Backend):
         elif request.memory:
             options["mem-per-cpu"] = mebibytes(divide_up(request.memory, request.cpus or 1))
         if request.gpus and per_node:
-            options["gres"] = (
-                f"{request.options.get('gpu_resource', 'gpu')}:{request.gpus * per_node}"
-            )
+            gres = f"{request.options.get('gpu_resource', 'gpu')}:{request.gpus * per_node}"
+            if "gpu" in _read_native(request.native).get("gres", "gpu"):
+                options["gres"] = gres
+            else:  # The user's --gres is for something else, and would replace ours.
+                options["gpus-per-node"] = gres.partition(":")[2]
         elif request.gpus:
             options["gpus-per-task"] = request.gpus
         return {name: str(value) for name, value in options.items() if value not in (None, 0)}

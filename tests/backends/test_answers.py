@@ -167,6 +167,18 @@ def test_grid_engine_checks_an_unverified_job_once():
     assert run.commands.count("qalter -w v 19") == 1
 
 
+@pytest.mark.parametrize(
+    "why",
+    [
+        'in PE "smp" because it only offers 0 slots',
+        'in queue "all.q@vm" because job requests unknown resource (mem_free)',
+    ],
+)
+def test_grid_engines_check_cannot_judge_a_load_value(why):
+    verdict = Output(1, f"Job 19 cannot run {why}\nverification: no suitable queues\n", "")
+    assert not backend("sge").status(["19"], grid_engine(qalter=verdict))["19"].hopeless
+
+
 @pytest.mark.parametrize(("name", "server"), [("torque", TQ), ("pbs", ".pbshead")])
 @pytest.mark.parametrize(
     ("recording", "job", "state", "reason"),

@@ -128,6 +128,7 @@ def test_any_name_is_made_legal(name, wanted):
     [
         ("slurm", "--mem-per-cpu=1G -t 5 -c2", "--mem-per-cpu=1G -t~5", "--mem=|--time|--cpus"),
         ("slurm", "--gpus 1 -pother", "--mem=2048", "--gres|--partition"),
+        ("slurm", "--gres=scratch:9", "--gpus-per-node=2 --gres=scratch:9", "gres=gpu"),
         ("sge", "-l h_rt=5 -pe x 2 -q b", "h_vmem=1024M,gpu=1 h_rt=5", "01:30:00|smp|-q q"),
         ("sge", "-soft -l h_rt=5", "-l~h_rt=01:30:00,h_vmem=512M,gpu=0.5", "-soft.*h_vmem"),
         ("torque", "-lwalltime=5,pmem=1gb", "walltime=5 pmem=1gb", "01:30:00| mem="),
