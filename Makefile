@@ -6,12 +6,13 @@ VENV ?= .venv
 PROCESSES ?= 3
 PIP_ARGS ?=
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 # The network tests need nft, which Debian keeps off an ordinary user's PATH.
 PYTEST := PATH="$(BIN):$$PATH:/usr/sbin" "$(BIN)/python" -m pytest -n $(PROCESSES)
 
-.PHONY: demo test test-slow test-compat lint
+.PHONY: demo test test-slow test-compat lint docs bench
 
 demo: $(VENV)/has-project
 	"$(BIN)/python" examples/demo.py
@@ -22,7 +23,7 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
-test-compat: $(VENV)/has-test
+test-compat: $(VENV)/has-compat
 	DRMAAPOOL_TEST_ROUTES=local $(PYTEST) -m "compat and not slow" $(PYTEST_ARGS)
 
 # mypy reads the types of optional imports, which come with the test extra.
@@ -31,6 +32,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" --strict drmaapool
 
+docs: $(VENV)/has-docs
+	"$(BIN)/mkdocs" build --strict
+
+bench: $(VENV)/has-bench
+	PATH="$(BIN):$$PATH" "$(BIN)/python" -m benchmarks $(BENCH_ARGS)
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv "$(VENV)"
 
@@ -38,6 +45,6 @@ $(VENV)/has-project: setup.cfg | $(VENV)/bin/pip
 	"$(BIN)/python" -m pip install --quiet $(PIP_ARGS) --editable .
 	touch "$@"
 
-$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: setup.cfg | $(VENV)/bin/pip
+$(addprefix $(VENV)/has-,test compat lint docs bench): $(VENV)/has-%: setup.cfg | $(VENV)/bin/pip
 	"$(BIN)/python" -m pip install --quiet $(PIP_ARGS) --editable ".[$*]"
 	touch "$@"
