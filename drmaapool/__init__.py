@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from drmaapool.backends.base import Backend
     from drmaapool.backends.values import JobInfo
     from drmaapool.cluster.cluster import Cluster
+    from drmaapool.cluster.connection import connect
     from drmaapool.needs import Resources, resources
     from drmaapool.pool.checkpoint import Checkpoint
     from drmaapool.pool.executor import Executor
     from drmaapool.pool.pool import Pool
+    from drmaapool.worker.launch import launch
 
 __version__ = "0.1.0"
 
@@ -40,7 +42,9 @@ __all__ = [
     "Resources",
     "SubmitError",
     "WorkerStartError",
+    "connect",
     "job_info",
+    "launch",
     "resources",
 ]
 
@@ -53,7 +57,9 @@ _HOMES = {
     "JobInfo": "backends.values",
     "Pool": "pool.pool",
     "Resources": "needs",
+    "connect": "cluster.connection",
     "job_info": "backends",
+    "launch": "worker.launch",
     "resources": "needs",
 }
 

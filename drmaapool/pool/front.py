@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -93,6 +94,12 @@ class Front:
         state = engine.fleet.summary() if engine.accepting else "closed"
         size = f"up to {engine.staffing.ceiling} workers on {engine.fleet.backend.name}"
         return f"<drmaapool.{type(self).__name__}, {size}; {state}>"
+
+    def _ipython_display_(self) -> None:
+        importlib.import_module("drmaapool.notebook").display(self)
+
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module("drmaapool.notebook").html(self))
 
     def __reduce__(self) -> Any:
         raise NotImplementedError("pool objects cannot be passed between processes or pickled")

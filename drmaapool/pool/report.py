@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import reprlib
 import time
 from collections import Counter, deque
@@ -118,6 +119,9 @@ class Report:
                 f"and {use.cpus:.2f} of {use.asked.cpus or 1} CPUs while busy"
             )
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module("drmaapool.notebook").html(self))
 
 
 class Recorder:
