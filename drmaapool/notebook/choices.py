@@ -1,0 +1,59 @@
+"""What the form needs besides widgets: the site's offer, a job's script and the same in Python."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from drmaapool.backends import Backend, Unavailable, choose_backend, detect
+from drmaapool.backends.shell import run_command
+from drmaapool.cluster.fleet import Fleet
+from drmaapool.errors import ConfigError
+from drmaapool.options import load_options
+
+_PATIENCE = 10.0
+_LINE = 80
+
+
+def backends(preferred: str | Backend | None) -> list[str | Backend]:
+    """Those to offer, with the one that a cluster would use first."""
+    found = [name for name, evidence in detect(os.environ).items() if evidence.found]
+    return list(dict.fromkeys([*([preferred] if preferred else []), *found, "local"]))
+
+
+def queues(backend: str | Backend) -> list[str]:
+    """The site's queues; none if it will not say."""
+    try:
+        run = functools.partial(run_command, timeout=_PATIENCE)
+        return choose_backend(backend, os.environ).queues(run)
+    except (Unavailable, ConfigError):
+        return []
+
+
+def job_script(options: Mapping[str, Any]) -> str:
+    """What a cluster with these options would submit. Nothing is submitted, and nothing listens."""
+    fleet = Fleet(load_options(options, for_pool=False), "cluster")
+    try:
+        return fleet.job_script()
+    finally:
+        fleet.close()
+
+
+def python(n_workers: int, options: Mapping[str, Any]) -> str:
+    """The code that starts the same cluster."""
+    words = [str(n_workers), *(f"{name}={_literal(value)}" for name, value in options.items())]
+    call = f"cluster = Cluster({', '.join(words)})"
+    if len(call) > _LINE:
+        call = "cluster = Cluster(\n" + "".join(f"    {word},\n" for word in words) + ")"
+    return f"from drmaapool import Cluster\n\n{call}"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Backend):
+        return f"{type(value).__name__}()"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
