@@ -23,6 +23,24 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self._has_operands = False
+
+    def add_operands(self, **settings: Any) -> None:
+        """Gather in ``operands`` the words around the flags, and all that follow ``--``."""
+        self._has_operands = True
+        self.add_argument("operands", nargs="*", **settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        # argparse takes only the first run of such words, and its intermixed mode loses `--`.
+        if not self._has_operands:
+            return super().parse_known_args(args, namespace)
+        end = args.index("--") if "--" in args else len(args)
+        namespace, rest = super().parse_known_args(args[:end], namespace)
+        for word in rest:
+            if word.startswith("-"):
+                self.error(f"there is no flag {word}. Put -- before items that start with a dash.")
+        namespace.operands = [*namespace.operands, *rest, *args[end + 1 :]]
+        return namespace, []
 
     def error(self, message: str) -> NoReturn:
         if message == "argument --native: expected one argument":

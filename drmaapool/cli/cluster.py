@@ -1,0 +1,78 @@
+"""``drmaapool cluster``: a dask cluster that runs until it is interrupted."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+import drmaapool
+from drmaapool.cli.flags import CLUSTER_OPTIONS, Subparsers, add_option_flags, options_from
+from drmaapool.errors import ConfigError
+from drmaapool.parsers import parse_count, parse_count_or_zero
+
+if TYPE_CHECKING:
+    from drmaapool import Cluster
+
+_LOOK_EVERY = 0.5
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "cluster",
+        help="run a dask cluster until interrupted",
+        description="Run a dask cluster until interrupted. Scripts and notebooks reach it with "
+        "drmaapool.connect(FILE).",
+    )
+    parser.add_argument(
+        "-n", "--workers", metavar="N", help="Keep this many workers: 1, or 0 with --max-workers."
+    )
+    parser.add_argument("--max-workers", metavar="N", help="Grow up to this many, with the work.")
+    parser.add_argument(
+        "--connection-file",
+        metavar="FILE",
+        default="cluster.json",
+        help="Where to write the address and the keys (default: %(default)s).",
+    )
+    add_option_flags(parser, CLUSTER_OPTIONS)
+    parser.set_defaults(func=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    most = None if args.max_workers is None else parse_count(args.max_workers, "--max-workers")
+    least = 0 if most else 1
+    if args.workers is not None:
+        least = parse_count_or_zero(args.workers, "--workers")
+    if most is not None and most < least:
+        raise ConfigError(f"--max-workers {most} is less than --workers {least}.")
+    options = options_from(args)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
+    path = os.path.abspath(os.path.expanduser(args.connection_file))
+    with contextlib.suppress(KeyboardInterrupt), drmaapool.Cluster(least, **options) as cluster:
+        if most is not None:
+            cluster.adapt(minimum=least, maximum=most)
+        cluster.write_connection_file(path)
+        print(f"Scheduler:  {cluster.scheduler_address}")
+        if link := cluster.dashboard_link:
+            print(f"Dashboard:  {link}")
+        print(f"Connect:    drmaapool.connect({path!r})")
+        print("Ctrl-C ends the cluster and its jobs.", flush=True)
+        _watch(cluster)
+    return 0
+
+
+def _watch(cluster: Cluster) -> NoReturn:
+    """Say what becomes of the jobs. Raises if none can start."""
+    shown = ""
+    while True:
+        if (summary := cluster._fleet.summary()) != shown:
+            shown = summary
+            print(time.strftime("%H:%M:%S"), summary, flush=True)
+        with contextlib.suppress(TimeoutError):
+            cluster.wait_for_workers(1, timeout=0.01)
+        time.sleep(_LOOK_EVERY)

@@ -1,0 +1,30 @@
+"""Run in a job as ``python probe.py PATH...``: print what that interpreter has, as JSON.
+
+It is copied beside the job script, and must start on any Python 3 that `python` may name.
+"""
+
+import importlib
+import json
+import platform
+import sys
+
+NEEDED = ("drmaapool", "dask", "distributed", "cloudpickle")
+COMMON = ("numpy", "pandas")
+
+
+def _version(package: str) -> "str | None":
+    try:
+        if package == "drmaapool":  # It may be run from a checkout, with no metadata.
+            return str(importlib.import_module(package).__version__)
+        return str(importlib.import_module("importlib.metadata").version(package))
+    except ImportError:
+        return None
+
+
+def versions() -> "dict[str, str | None]":
+    return {"Python": platform.python_version(), **{p: _version(p) for p in NEEDED + COMMON}}
+
+
+if __name__ == "__main__":
+    sys.path[:1] = sys.argv[1:]
+    print(json.dumps({"executable": sys.executable, "versions": versions()}))
