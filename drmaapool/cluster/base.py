@@ -6,20 +6,39 @@ import asyncio
 import atexit
 import contextlib
 import copy
+import importlib
+import os
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from dask.utils import parse_timedelta
-from distributed import Client, Scheduler, Security
+from distributed import Client, Scheduler, SchedulerPlugin, Security
 from distributed.core import Status, rpc
 from distributed.deploy import Cluster as DaskCluster
 from distributed.utils import Log, Logs
 
+from drmaapool.cluster import connection
+from drmaapool.cluster.dashboard import Dashboard
 from drmaapool.cluster.fleet import Fleet
 from drmaapool.cluster.hub import Hub, Listener
 from drmaapool.cluster.job import Job
+from drmaapool.cluster.scaling import job_of
 from drmaapool.cluster.scheduler import hush, start_scheduler
+from drmaapool.cluster.waiting import QUIET_SECONDS, WaitTimeout
+from drmaapool.worker.spec import Contact
+
+
+class _OnClose(SchedulerPlugin):
+    """Hears of a scheduler that closes by itself: on a client's word, or its idle timeout."""
+
+    name = "drmaapool"
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+
+    async def before_close(self) -> None:
+        self._callback()
 
 
 class BaseCluster(DaskCluster):
@@ -27,11 +46,14 @@ class BaseCluster(DaskCluster):
 
     scheduler: Scheduler
     security: Security
+    _fleet: Fleet
     _hub: Hub
+    _contact: Contact
+    _dashboard: Dashboard | None = None
 
     def __init__(
         self,
-        fleet: Fleet,
+        open_fleet: Callable[[], Fleet],
         *,
         listener: Listener | None,
         scheduler_options: Mapping[str, Any],
@@ -39,29 +61,59 @@ class BaseCluster(DaskCluster):
         asynchronous: bool = False,
         loop: Any = None,
     ) -> None:
-        self._fleet = fleet
+        self._open = open_fleet
+        self._connection_files: set[str] = set()
         self._listener = listener
         self._scheduler_options = scheduler_options
         self._log_level = log_level
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
-        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=fleet.name)
+        if not asynchronous:
+            self._fleet = open_fleet()
+        name = self._fleet.name if self._has_fleet else None
+        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)
         hush.add(log_level)
         if not asynchronous:
             self._loop_runner.start()
             atexit.register(self.close)
             try:
-                self.sync(self._ensure_started)
+                self.sync(self._ensure_started, asynchronous=False)
             except BaseException:
                 self.close()
                 raise
 
+    @property
+    def _has_fleet(self) -> bool:
+        """An asynchronous cluster has none until it is awaited."""
+        return hasattr(self, "_fleet")
+
+    @property
+    def dashboard_link(self) -> str:
+        """Where dask's dashboard is, on this host's loopback. It loads at the first visit."""
+        return self._dashboard.link() if self._dashboard else ""
+
+    def write_connection_file(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `drmaapool.connect`, which only you can read. `close` removes it."""
+        self._require_running()
+        path = os.path.abspath(os.path.expanduser(path))
+        connection.write_file(path, self._contact)
+        self._connection_files.add(path)
+        if self._dashboard:
+            self._dashboard.link()  # The other process's client will show it.
+
+    def _require_running(self) -> None:
+        if self.status in (Status.closing, Status.closed):
+            raise RuntimeError("The cluster is closed. Make a new one.")
+        if self.status != Status.running:
+            raise RuntimeError("The cluster has not started. Await it first.")
+
     def jobs(self) -> list[Job]:
         """Every job so far, in the order submitted, with its state and the reason for it."""
-        return self._fleet.jobs()
+        return self._fleet.jobs() if self._has_fleet else []
 
     def job_script(self) -> str:
         """The script that each job runs, headed by how it is submitted."""
+        self._require_running()
         fleet = self._fleet
         first, rest = fleet.blueprint.script(fleet.shape).split("\n", 1)
         plan = fleet.plan()
@@ -80,46 +132,99 @@ class BaseCluster(DaskCluster):
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: Any = None) -> None:
         await self
-        deadline = time.monotonic() + (parse_timedelta(timeout) if timeout else float("inf"))
+        began = time.monotonic()
+        seconds = parse_timedelta(timeout) if timeout else float("inf")
+        quiet, said = QUIET_SECONDS, ""
         while (ready := self._ready_workers()) < n_workers:
             with self._fleet.reading() as ledger:
-                error = ledger.demands[self._fleet.shape].error
-            if error is not None:
-                raise copy.copy(error)
+                demand = ledger.demands[self._fleet.shape]
+            if demand.error is not None:
+                raise copy.copy(demand.error)
             if self.status != Status.running:
                 raise RuntimeError("The cluster closed while waiting for workers.")
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"Only {ready} of {n_workers} workers had connected after {timeout} s; "
-                    f"{self._fleet.summary()}."
+            waited = time.monotonic() - began
+            if waited > seconds:
+                raise WaitTimeout(
+                    f"Only {ready} of {n_workers} workers had connected after {seconds:g} s; "
+                    f"{self._why_not(n_workers, demand.keep)}"
                 )
-            await asyncio.sleep(0.02)
+            if waited > quiet:
+                quiet, why = waited + QUIET_SECONDS, self._why_not(n_workers, demand.keep)
+                if why != said:
+                    self._fleet.journal.warning(f"Waiting for {n_workers} workers; {why}")
+                said = why
+            await asyncio.sleep(min(0.2, 0.02 + waited / 200))
+
+    def _why_not(self, n_workers: int, jobs_asked: int) -> str:
+        text = self._fleet.summary()
+        reasons = [job.reason for job in self.jobs() if job.state == "pending" and job.reason]
+        if reasons and not text.endswith(")"):
+            text += f" ({reasons[0]})"
+        asked = jobs_asked * self._fleet.options.workers_per_job
+        if asked < n_workers:
+            return f"{text}. Only {asked} are asked for: call `scale({n_workers})`."
+        return f"{text}."
 
     def _ready_workers(self) -> int:
         with self._fleet.reading() as ledger:
             return sum(e.workers for e in ledger.open.values() if e.phase == "connected")
 
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """The driver's log, the scheduler's, and that of each job that has started, by its id.
+
+        Args:
+            cluster: Whether to include the driver's log.
+            scheduler: Whether to include the scheduler's.
+            workers: Whether to include the jobs', or a list of the jobs or workers to include.
+        """
+        if self.status == Status.closed and not self.asynchronous:
+            return self._read_logs(cluster, self._scheduler_log(scheduler), self._logged(workers))
+        return super().get_logs(cluster, scheduler, workers)
+
     async def _get_logs(
         self, cluster: bool = True, scheduler: bool = True, workers: Any = True
     ) -> Logs:
-        logs = Logs()
-        if cluster:
-            logs["Cluster"] = Log(await asyncio.to_thread(self._fleet.journal.read, "driver"))
-        if scheduler:
-            logs["Scheduler"] = Log("\n".join(line for _, line in self.scheduler.get_logs()[::-1]))
-        for job in self.jobs() if workers else ():
-            if job.started is not None or job.host is not None:
-                logs[job.id] = Log(await asyncio.to_thread(self._fleet.journal.read, job.id))
-        return logs
+        await self
+        chosen = cluster, self._scheduler_log(scheduler), self._logged(workers)
+        return await asyncio.to_thread(self._read_logs, *chosen)
+
+    def _scheduler_log(self, wanted: bool) -> str | None:
+        return "\n".join(line for _, line in self.scheduler.get_logs()[::-1]) if wanted else None
+
+    def _logged(self, workers: Any) -> list[str]:
+        """The jobs that have a log, of those that ``workers`` selects."""
+        jobs = [job.id for job in self.jobs() if job.started or job.host] if workers else []
+        if workers is True or not jobs:
+            return jobs
+        known, per_job = self.scheduler.workers, self._fleet.options.workers_per_job
+        asked = [workers] if isinstance(workers, str) else workers
+        names = {str(known[each].name) if each in known else each for each in asked}
+        names |= {job_of(name, per_job) for name in names}
+        return [job for job in jobs if job in names]
+
+    def _read_logs(self, cluster: bool, scheduler: str | None, jobs: list[str]) -> Logs:
+        read = self._fleet.journal.read
+        texts = {"Cluster": read("driver") if cluster else None, "Scheduler": scheduler}
+        texts |= {job: read(job) for job in jobs}
+        return Logs({name: Log(text) for name, text in texts.items() if text is not None})
 
     def get_client(self) -> Client:
         """A dask client for this cluster, with its keys."""
-        client: Client = super().get_client()
-        return client
+        with contextlib.suppress(ValueError):
+            current = Client.current()
+            if current.cluster is self and current.status not in ("closing", "closed"):
+                return current
+        return Client(self, asynchronous=self.asynchronous)
+
+    def _ipython_display_(self, **kwargs: Any) -> None:
+        importlib.import_module("drmaapool.notebook").display(self)
+
+    def _repr_html_(self, cluster_status: Any = None) -> str:
+        return str(importlib.import_module("drmaapool.notebook").html(self))
 
     def close(self, timeout: float | None = None) -> Any:
         """End every job and stop the scheduler."""
-        if self._fleet.inherited:
+        if self._has_fleet and self._fleet.inherited:
             self.status = Status.closed
             return None
         if self.asynchronous:
@@ -127,7 +232,8 @@ class BaseCluster(DaskCluster):
         try:
             super().close(timeout)
         finally:
-            self._fleet.close()
+            if self._has_fleet:
+                self._fleet.close()
         self._loop_runner.stop()
         atexit.unregister(self.close)
         return None
@@ -138,6 +244,8 @@ class BaseCluster(DaskCluster):
 
     async def _ensure_started(self) -> None:
         if self._starting is None:
+            if self._closing is not None:
+                raise RuntimeError("The cluster is closed. Make a new one.")
             self._starting = asyncio.ensure_future(self._start())
         try:
             await asyncio.shield(self._starting)
@@ -147,18 +255,30 @@ class BaseCluster(DaskCluster):
 
     async def _start(self) -> None:
         self.status = Status.starting
+        if not self._has_fleet:
+            self._fleet = await asyncio.to_thread(self._open)
         self._hub = Hub(self._fleet, self._listener)
-        self.scheduler, self.security = await start_scheduler(
+        self.scheduler, self._contact = await start_scheduler(
             self._fleet, self._hub, self._scheduler_options
         )
+        self.scheduler.add_plugin(_OnClose(self._begin_closing))
+        self.security = self.scheduler.security
+        self._dashboard = Dashboard(self.scheduler, self._scheduler_options)
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
         await super()._start()
 
     async def _close(self) -> None:
+        await asyncio.shield(self._begin_closing())
+
+    def _begin_closing(self) -> asyncio.Future[None]:
         if self._closing is None:
             self._closing = asyncio.ensure_future(self._shut_down())
-        await asyncio.shield(self._closing)
+        return self._closing
+
+    def _stop_scaling(self) -> None:
+        if self._adaptive is not None:
+            self._adaptive.stop()
 
     async def _shut_down(self) -> None:
         if self._starting is not None:
@@ -166,14 +286,22 @@ class BaseCluster(DaskCluster):
                 await self._starting
         self.status = Status.closing
         try:
-            if self._adaptive is not None:
-                self._adaptive.stop()
+            self._stop_scaling()
             if hasattr(self, "scheduler"):
                 await self._hub.close()
                 await self.scheduler.close()
             await super()._close()
         finally:
+            self.status = Status.closing
+            try:
+                await asyncio.to_thread(self._clear_away)
+            except RuntimeError:
+                self._clear_away()  # At the interpreter's exit no thread can be started.
             self.status = Status.closed
             hush.remove(self._log_level)
-        if self.asynchronous:
-            await asyncio.to_thread(self._fleet.close)
+
+    def _clear_away(self) -> None:
+        for path in self._connection_files:
+            connection.remove_file(path, self._contact)
+        if self._has_fleet:
+            self._fleet.close()

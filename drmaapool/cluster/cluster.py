@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from distributed.core import Status
+from distributed.utils import NoOpAwaitable
+
+from drmaapool.cluster import amounts
+from drmaapool.cluster.adapting import FIRST_GUESS, Adaptive
 from drmaapool.cluster.base import BaseCluster
+from drmaapool.cluster.dask_options import check_worker_options, split_scheduler_options
 from drmaapool.cluster.fleet import Fleet
+from drmaapool.cluster.scaling import Goal, Scaler, job_of
+from drmaapool.errors import ConfigError
 from drmaapool.options import load_options
+from drmaapool.parsers import parse_count, parse_count_or_zero
+from drmaapool.units import parse_timeout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,24 +31,208 @@ if TYPE_CHECKING:
 
 
 class Cluster(BaseCluster):
-    """A dask cluster whose workers are batch jobs."""
+    """A dask cluster whose workers are batch jobs.
+
+    Args:
+        n_workers: How many workers to start with.
+        asynchronous: Whether to run on the caller's event loop. Await the cluster to start it.
+        loop: The Tornado loop to run on.
+        scheduler_options: Arguments for dask's ``Scheduler``.
+        worker_options: Arguments for dask's ``Nanny`` and ``Worker``.
+        options: The options that `Pool` takes too.
+    """
+
+    _scaler: Scaler | None = None
+    _adaptive: Any
 
     def __init__(
         self,
         n_workers: int = 0,
         *,
+        asynchronous: bool = False,
+        loop: Any = None,
         scheduler_options: Mapping[str, Any] | None = None,
+        worker_options: Mapping[str, Any] | None = None,
         **options: Unpack[ClusterOptions],
     ) -> None:
-        fleet = Fleet(load_options(options, for_pool=False), "cluster")
-        self._fleet = fleet
-        self.scale(n_workers)
+        scheduler_options, given = split_scheduler_options(scheduler_options, options)
+        self._worker_options = check_worker_options(worker_options)
+        self._options = load_options(given, for_pool=False)
+        self._goal = Goal(self._jobs_for(parse_count_or_zero(n_workers, "n_workers")))
+        self._adapt_settings: dict[str, Any] = {}
         super().__init__(
-            fleet, listener=None, scheduler_options=scheduler_options or {}, log_level=logging.ERROR
+            self._open_fleet,
+            listener=None,
+            scheduler_options=scheduler_options,
+            log_level=logging.ERROR,
+            asynchronous=asynchronous,
+            loop=loop,
         )
 
-    def scale(self, n: int) -> None:
-        """Ask for ``n`` workers."""
-        jobs = math.ceil(n / self._fleet.options.workers_per_job)
+    def scale(
+        self,
+        n: int | None = None,
+        jobs: int | None = None,
+        cores: int | None = None,
+        memory: str | None = None,
+    ) -> Any:
+        """Keep so many workers, jobs, cores or bytes of memory, rounded up to whole jobs.
+
+        This ends `adapt`. It acts at once, whether or not the result is awaited.
+        """
+        workers = amounts.at_least(self._options, n=n, jobs=jobs, cores=cores, memory=memory)
+        if workers is None:
+            raise ConfigError("scale needs a number of workers, or `jobs`, `cores` or `memory`.")
+        if workers or self.status not in (Status.closing, Status.closed):
+            with self._new_goal() as goal:
+                # One of dask's own Adaptive classes works by calling this method.
+                if isinstance(self._adaptive, Adaptive):
+                    self._stop_adapting()
+                goal.jobs = self._jobs_for(workers)
+        return NoOpAwaitable() if self.asynchronous else None
+
+    def adapt(  # type: ignore[override]
+        self,
+        minimum: int | None = None,
+        maximum: float | None = None,
+        *,
+        target_duration: float | str | timedelta | None = None,
+        interval: float | str | timedelta | None = None,
+        wait_count: int | None = None,
+        **bounds: Any,
+    ) -> Adaptive:
+        """Follow the work, between two numbers of workers. What is not given stays as it was.
+
+        Args:
+            minimum: The fewest workers; at first 0.
+            maximum: The most workers; at first 32, or as many as fit on ``local``.
+            target_duration: Ask for enough workers to do the waiting tasks in this time.
+            interval: See ``wait_count``; at first a second.
+            wait_count: Keep jobs through a lull of so many intervals, not of ``idle_timeout``.
+            bounds: ``minimum_jobs``, ``minimum_cores``, ``minimum_memory``, and the same for
+                ``maximum``. Or ``Adaptive``, a subclass of dask's, and its arguments.
+        """
+        timing = {"target_duration": target_duration, "interval": interval}
+        if "Adaptive" in bounds:
+            given = {"minimum": minimum, "maximum": maximum, "wait_count": wait_count, **timing}
+            return self._adapt_with(**bounds, **{k: v for k, v in given.items() if v is not None})
+        fewest, most = amounts.between(self._options, minimum, maximum, bounds)
+        settings = dict(self._adapt_settings)
+        settings |= {k: parse_timeout(v, k) for k, v in timing.items() if v is not None}
+        if wait_count is not None:
+            settings["wait_count"] = parse_count(wait_count, "wait_count")
+        if most is None:
+            most = max(fewest or 0, settings.get("maximum", self._usual_maximum()))
+        if fewest is None:
+            fewest = int(min(most, settings.get("minimum", 0)))
+        patience = self._options.idle_timeout
+        if "wait_count" in settings:
+            patience = settings["wait_count"] * settings.get("interval", 1.0)
+        adaptive = Adaptive(self._options, fewest, most, settings.get("target_duration"), patience)
+        with self._new_goal() as goal:
+            self._stop_adapting()
+            self._adaptive = goal.adaptive = adaptive
+            self._adapt_settings = {**settings, "minimum": fewest, "maximum": most}
+            fewest_jobs, most_jobs = adaptive._bounds()
+            goal.jobs = int(min(most_jobs, max(fewest_jobs, goal.jobs)))
+        return adaptive
+
+    def scale_down(self, workers: Iterable[str]) -> Any:
+        """Let go of the jobs that these workers, given by name, belong to."""
+        jobs = {job_of(name, self._options.workers_per_job) for name in workers}
+        with self._new_goal() as goal:
+            jobs = jobs.intersection(self._active_jobs()) - goal.unwanted
+            goal.jobs = max(0, goal.jobs - len(jobs))
+            goal.unwanted |= jobs
+        return NoOpAwaitable() if self.asynchronous else None
+
+    @property
+    def workers(self) -> dict[str, str | None]:
+        """The job of each worker that is wanted, by name; ``None`` until it is submitted."""
+        size = self._goal.jobs
+        jobs = [job for job in self._active_jobs() if job not in self._goal.unwanted][:size]
+        workers: dict[str, str | None] = dict(self._names(jobs))
+        missing = (size - len(jobs)) * self._options.workers_per_job
+        return workers | {f"unsubmitted-{index}": None for index in range(missing)}
+
+    @property
+    def requested(self) -> set[str]:
+        """The names of the workers whose jobs are queued or running."""
+        return set(self._names(self._active_jobs()))
+
+    def _names(self, jobs: list[str]) -> dict[str, str]:
+        if not jobs:
+            return {}
+        spec = self._fleet.blueprint.spec(self._fleet.shape)
+        return {name: job for job in jobs for name in spec.worker_names(job)}
+
+    def _active_jobs(self) -> list[str]:
+        """The jobs that count toward the cluster's size, those that run first."""
+        if not self._has_fleet:
+            return []
+        with self._fleet.reading() as ledger:
+            entries = ledger.active(self._fleet.shape)
+            return [entry.id for entry in sorted(entries, key=lambda e: e.phase != "connected")]
+
+    def _jobs_for(self, workers: int) -> int:
+        return math.ceil(workers / self._options.workers_per_job)
+
+    def _usual_maximum(self) -> int:
+        capacity = self._fleet.backend.capacity() if self._has_fleet else None
+        return max(1, capacity[0] // (self._options.cpus or 1)) if capacity else FIRST_GUESS
+
+    def _adapt_with(self, **arguments: Any) -> Any:
+        with self._new_goal():
+            self._stop_adapting()
+        return super().adapt(**arguments)
+
+    def _stop_adapting(self) -> None:
+        if self._adaptive is not None:
+            self._adaptive.stop()
+        self._adaptive = self._goal.adaptive = None
+
+    @contextlib.contextmanager
+    def _new_goal(self) -> Iterator[Goal]:
+        """The goal, to change. Jobs that were given up on are tried again."""
+        if self.status in (Status.closing, Status.closed):
+            raise RuntimeError("The cluster is closed. Make a new one.")
+        goal = self._goal
+        if not self._has_fleet:
+            yield goal
+            return
+        shape = self._fleet.shape
         with self._fleet.changing() as ledger:
-            ledger.want(self._fleet.shape, jobs, jobs)
+            yield goal
+            if ledger.demands[shape].error:
+                ledger.forgive(shape)
+            for entry in ledger.active(shape):
+                if entry.id in goal.unwanted and entry.phase == "queued":
+                    ledger.release(entry.id, "no longer needed", time.monotonic())
+            ledger.want(shape, goal.jobs, goal.jobs)
+        if self._scaler is not None and self.loop is not None:
+            self.loop.add_callback(self._scaler.wake)
+
+    def _open_fleet(self) -> Fleet:
+        fleet = Fleet(self._options, "cluster", self._worker_options)
+        # The jobs queue while the scheduler starts.
+        with fleet.changing() as ledger:
+            ledger.want(fleet.shape, self._goal.jobs, self._goal.jobs)
+        return fleet
+
+    def _ready_workers(self) -> int:
+        registered = min(len(self.scheduler.running), len(self.scheduler_info["workers"]))
+        connected = super()._ready_workers()
+        # Workers that the user started count too.
+        with self._fleet.reading() as ledger:
+            per_job = self._options.workers_per_job
+            others = sum(job_of(w.name, per_job) not in ledger.jobs for w in self.scheduler.running)
+        return min(registered, connected + others)
+
+    async def _start(self) -> None:
+        await super()._start()
+        self._scaler = Scaler(self._goal, self._fleet, self._hub, self.scheduler)
+
+    def _stop_scaling(self) -> None:
+        super()._stop_scaling()
+        if self._scaler is not None:
+            self._scaler.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import logging
 import socket
@@ -34,13 +35,13 @@ _CONFIG = {
 
 async def start_scheduler(
     fleet: Fleet, hub: Hub, options: Mapping[str, Any]
-) -> tuple[Scheduler, Security]:
+) -> tuple[Scheduler, Contact]:
     """Start a scheduler on all the fleet's addresses, and tell the jobs where it is."""
-    arguments = security_arguments(fleet.options.security, fleet.folder)
+    arguments = await asyncio.to_thread(security_arguments, fleet.options.security, fleet.folder)
     security = Security(**arguments)
     protocol = "tls" if security.require_encryption else "tcp"
     hosts = fleet.hosts
-    settings = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0", **options}
+    settings = {"dashboard_address": f"{LOOPBACK}:0", **options, "dashboard": False}
     for port in free_ports(hosts.addresses, fleet.options.port):
         addresses = [f"{protocol}://{unparse_host_port(host, port)}" for host in hosts.addresses]
         with dask.config.set(_CONFIG):
@@ -60,8 +61,11 @@ async def start_scheduler(
                 raise
     if hosts.name:
         addresses.insert(0, f"{protocol}://{hosts.name}:{port}")
-    fleet.folder.write(CONTACT_FILE, Contact(addresses, socket.gethostname(), arguments).text())
-    return scheduler, security
+    if scheduler.contact_address:
+        addresses.insert(0, f"{protocol}://{scheduler.contact_address.rpartition('://')[2]}")
+    contact = Contact(addresses, socket.gethostname(), arguments)
+    await asyncio.to_thread(fleet.folder.write, CONTACT_FILE, contact.text())
+    return scheduler, contact
 
 
 class _Hush(logging.Filter):

@@ -26,7 +26,9 @@ class PoolCluster(BaseCluster):
         self._staffing = staffing
         self._wake = wake
         self._client: Client | None = None
-        super().__init__(fleet, listener=listener, scheduler_options={}, log_level=logging.CRITICAL)
+        super().__init__(
+            lambda: fleet, listener=listener, scheduler_options={}, log_level=logging.CRITICAL
+        )
 
     @property
     def workers(self) -> dict[str, str]:

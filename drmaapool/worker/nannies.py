@@ -3,48 +3,94 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.backends.values import JobInfo
-from drmaapool.worker.environment import worker_cpus, worker_variables
+from drmaapool.worker.environment import THREAD_VARIABLES, worker_cpus, worker_variables
+from drmaapool.worker.memory import address_space_limit
 from drmaapool.worker.messages import Frame
 from drmaapool.worker.spec import JobSpec
 
 if TYPE_CHECKING:
     from drmaapool.worker.channel import Channel
 
+_OWN_MEMORY = 128 * 1024**2
+_PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
+
+
+def worker_memory(spec: JobSpec, job: JobInfo) -> int | None:
+    """One worker's memory: what was asked, else its share of what the site granted."""
+    granted = job.memory or address_space_limit()
+    if spec.memory or not granted:
+        return spec.memory
+    return (granted - min(_OWN_MEMORY, granted // 4)) // spec.workers
+
 
 class Nannies:
-    """The dask workers of one job."""
+    """The dask workers of one job. While the job lasts, it has them all."""
 
     def __init__(self, spec_path: str, spec: JobSpec, job: JobInfo) -> None:
         self._spec = spec
         self._job = job
+        self._makers: list[Callable[[], Any]] = []
         self._nannies: list[Any] = []
+        self._stopping = False
 
     async def start(self, channel: Channel, address: str, **arguments: Any) -> None:
         from distributed import Nanny
+        from distributed.utils import import_term
 
         spec, job = self._spec, self._job
-        memory = spec.memory or (job.memory and job.memory // spec.workers)
+        self._prepare_environment()
+        arguments["nthreads"] = worker_cpus(spec, job)
+        arguments["memory_limit"] = worker_memory(spec, job) or "auto"
+        if "interface" in spec.worker_options:
+            del arguments["host"]
+        arguments |= spec.worker_options
+        if "worker_class" in arguments:
+            arguments["worker_class"] = import_term(arguments["worker_class"])
+        if "local_directory" in spec.worker_options:
+            folder = os.path.expandvars(arguments["local_directory"])
+            arguments["local_directory"] = os.path.expanduser(folder)
         for index, name in enumerate(spec.worker_names(job.job_id)):
-            nanny = Nanny(
-                address,
-                name=name,
-                nthreads=worker_cpus(spec, job),
-                memory_limit=memory or "auto",
-                env=worker_variables(spec, job, index, os.environ, threads=1),
-                **arguments,
-            )
-            self._nannies.append(nanny)
+            env = worker_variables(spec, job, index, os.environ, threads=1)
+            self._makers.append(functools.partial(Nanny, address, name=name, env=env, **arguments))
+        self._nannies = [make() for make in self._makers]
         await asyncio.gather(*self._nannies)
 
     async def finished(self) -> None:
-        await asyncio.gather(*(nanny.finished() for nanny in self._nannies))
+        await asyncio.gather(*map(self._keep, range(len(self._nannies))))
 
     async def stop(self) -> None:
+        self._stopping = True
         await asyncio.gather(*(nanny.close(timeout=2) for nanny in self._nannies))
 
     def receive(self, message: object, frames: list[Frame]) -> None:
         """Only a pool's jobs are sent work over the channel."""
+
+    async def _keep(self, index: int) -> None:
+        """Start a worker again that a client has retired: the job's place is paid for."""
+        while True:
+            await self._nannies[index].finished()
+            # If it was the driver that retired it, the word to stop is on its way.
+            await asyncio.sleep(1)
+            if self._stopping:
+                return
+            self._nannies[index] = self._makers[index]()
+            await self._nannies[index]
+
+    def _prepare_environment(self) -> None:
+        """Set what libraries read as they load, which is before a nanny's ``env`` applies."""
+        import dask
+
+        # dask's threads are the parallelism, unless `env` or `prologue` says otherwise.
+        for name in THREAD_VARIABLES:
+            os.environ.setdefault(name, "1")
+        if address_space_limit():
+            # glibc would reserve 64 MB of that space for each thread.
+            os.environ.setdefault("MALLOC_ARENA_MAX", "1")
+        defaults = dask.config.get(_PRE_SPAWN)
+        dask.config.set({_PRE_SPAWN: {k: v for k, v in defaults.items() if k not in os.environ}})
