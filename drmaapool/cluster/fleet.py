@@ -93,6 +93,15 @@ class Fleet:
         """Whether this is a copy in a forked child, which must leave the jobs alone."""
         return os.getpid() != self._pid
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def outage(self) -> str:
+        """What is wrong with the batch system, if its last answer was of no use."""
+        return self._outage
+
     @contextlib.contextmanager
     def reading(self) -> Iterator[Ledger]:
         """The ledger, to look at."""
@@ -111,9 +120,19 @@ class Fleet:
         """How a job of the options' own shape would be submitted."""
         return self.submitter.plan(self.blueprint.request(self.shape, 1))
 
+    def job_script(self) -> str:
+        """The script that each job runs, headed by how it is submitted."""
+        first, rest = self.blueprint.script(self.shape).split("\n", 1)
+        plan = self.plan()
+        how = plan.text.replace("\n", "\n# ")
+        return f"{first}\n# Submitted through {plan.route}: {how}\n{rest}"
+
     def poll_soon(self) -> None:
+        """Ask about the jobs in a moment. A stream of such calls does not put that off."""
+        now = time.monotonic()
         self._poll_gap = _FIRST_POLL
-        self._poll_at = time.monotonic() + _FIRST_POLL
+        if not now - _FIRST_POLL < self._poll_at < now + _FIRST_POLL:
+            self._poll_at = now + _FIRST_POLL
 
     def keep_logs(self) -> None:
         if not self._logs_kept and not self._closed:
@@ -128,10 +147,14 @@ class Fleet:
         """How many jobs run and wait and, while none runs, why."""
         with self._lock:
             entries = list(self._ledger.open.values())
-            obstacles = [d.obstacle for d in self._ledger.demands.values() if d.want and d.obstacle]
+            demands = [demand for demand in self._ledger.demands.values() if demand.want]
+            obstacles = [demand.obstacle for demand in demands if demand.obstacle]
+            failed = sum(len(demand.streak.failed) for demand in demands)
         running = sum(entry.phase == "connected" for entry in entries)
         queued = [entry for entry in entries if entry.phase == "queued"]
         text = f"jobs: {running} running, {len(queued)} queued"
+        if failed:
+            text += f", {failed} failed to start"
         reasons = Counter(entry.reason for entry in queued if entry.reason)
         why = self._outage or (reasons and reasons.most_common(1)[0][0]) or "; ".join(obstacles)
         return f"{text} ({why})" if why and not running else text
@@ -221,10 +244,8 @@ class Fleet:
         self._poll()
         with self._lock:
             settled = all(e.phase == "connected" and e.limit_known for e in ledger.open.values())
-            missing = any(d.want > len(ledger.active(s)) for s, d in ledger.demands.items())
-        if missing:
-            return 0.25
-        return 60.0 if settled else min(2.0, self._poll_gap / 4)
+            due_in = ledger.next_submission_time() - time.monotonic()
+        return max(0.0, min(due_in, 60.0 if settled else min(2.0, self._poll_gap / 4)))
 
     def _submit(self, shape: Resources, count: int, exclude: tuple[str, ...]) -> None:
         ledger, clock = self._ledger, time.monotonic
@@ -238,18 +259,9 @@ class Fleet:
                 limit = None if self.backend.on_this_machine else request.walltime
                 ledger.submitted(shape, ids, workers, limit, clock())
             self.poll_soon()
-        except ArrayTooLarge as error:
+        except (Error, ArrayTooLarge, QueueFull, Unavailable) as answer:
             with self._lock:
-                ledger.too_large(shape, count, str(error), clock())
-        except QueueFull as error:
-            with self._lock:
-                ledger.queue_full(shape, count, str(error), clock())
-        except Unavailable as error:
-            with self._lock:
-                ledger.unreachable(shape, str(error), clock())
-        except Error as error:
-            with self._lock:
-                ledger.refused(shape, error, clock())
+                ledger.turned_down(shape, count, answer, clock())
         finally:
             self.submitting = False
 
@@ -284,7 +296,10 @@ class Fleet:
     def _poll(self) -> None:
         with self._lock:
             asked = self._ledger.in_doubt()
-        if not asked or time.monotonic() < self._poll_at:
+        asked_at = time.monotonic()
+        if not asked:
+            self._outage = ""
+        if not asked or asked_at < self._poll_at:
             return
         try:
             statuses = self.submitter.status(asked + self._cancelled)
@@ -293,13 +308,15 @@ class Fleet:
                 self.journal.warning(f"The batch system does not answer; work goes on. {error}")
             self._outage = "the batch system does not answer"
         else:
+            if self._outage:
+                self.journal.info("The batch system answers again.")
             self._outage = ""
             self._forget_cancelled(statuses)
             # After the answer, so that a job which it calls ended has its exit status.
             records = self.folder.records(asked)
             with self.changing() as ledger:
                 ledger.read(records, time.monotonic())
-                ledger.observe(asked, statuses, time.monotonic())
+                ledger.observe(asked, statuses, asked_at, time.monotonic())
                 if any(ledger.jobs[job_id].absences == 1 for job_id in ledger.in_doubt()):
                     self._poll_gap = _FIRST_POLL
         self._poll_gap = min(_SLOWEST_POLL, self._poll_gap * 1.6)

@@ -54,12 +54,15 @@ class Folder:
 
     def records(self, ids: list[str]) -> dict[str, Record]:
         """The records of those among ``ids`` that have started."""
+        try:
+            listed = os.listdir(self.join(RECORDS))
+        except OSError:
+            return {}
         records = {}
-        with contextlib.suppress(OSError):
-            for job_id in set(ids).intersection(os.listdir(self.join(RECORDS))):
-                with open(self.join(RECORDS, job_id), errors="replace") as file:
-                    lines = file.read().split("\n")[:-1]
-                if lines:
-                    ended = len(lines) > 1 and lines[-1].isdigit()
+        for job_id in set(ids).intersection(listed):
+            path = self.join(RECORDS, job_id)
+            with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                if lines := file.read().split("\n")[:-1]:
+                    ended = len(lines) > 1 and lines[-1].isdecimal()
                     records[job_id] = Record(lines[0], int(lines[-1]) if ended else None)
         return records

@@ -59,6 +59,7 @@ class Entry:
         limit_known: Whether the batch system has confirmed ``limit``.
         memory: One worker's memory limit, as the job found it.
         expiring: It is connected but about to go, so another is wanted in its place.
+        seen_running: When it was last seen to run. An answer asked for earlier is out of date.
         absences: How many status queries in a row have not listed it.
     """
 
@@ -79,7 +80,17 @@ class Entry:
     limit_known: bool = False
     memory: int | None = None
     expiring: bool = False
+    seen_running: float = float("-inf")
     absences: int = 0
+
+    def begin(self, started: float, now: float) -> None:
+        """Note that it runs, though its workers have yet to connect."""
+        self.state, self.reason, self.started, self.seen_running = (
+            "running",
+            "starting",
+            started,
+            now,
+        )
 
     @property
     def active(self) -> bool:

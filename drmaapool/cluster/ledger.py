@@ -5,53 +5,18 @@ from __future__ import annotations
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 
-from drmaapool.backends.values import JobStatus, State
+from drmaapool.backends.values import JobStatus, QueueFull, State, Unavailable
+from drmaapool.cluster.demand import Demand
 from drmaapool.cluster.folder import Record
 from drmaapool.cluster.job import FINAL_STATES, Ending, Entry
-from drmaapool.errors import Error, SubmitError, WorkerStartError
+from drmaapool.cluster.starts import ROUNDS, StartRecord
+from drmaapool.errors import SubmitError
 from drmaapool.needs import Resources
 from drmaapool.units import format_duration
 
-ROUNDS = 3
-"""How many submissions in a row may fail before that is an error."""
-
-_GAP = 0.5
-_TRIAL_SECONDS = 5.0
 _START_SECONDS = 900.0
 _VERDICT_SECONDS = 3.0
-_FIRST_CONTACT_SECONDS = 60.0
-
-
-@dataclass
-class Demand:
-    """How many jobs of one shape are wanted, and how submitting them has gone.
-
-    Attributes:
-        want: Jobs are submitted up to this number.
-        keep: Queued jobs are cancelled down to this number.
-        proven: Whether a job of this shape has ever connected.
-        rounds: How many submissions in a row have failed.
-        failed: Their jobs.
-        trial: The host that all of those ran on, and when we began to try without it.
-        portion: The most jobs to submit at once while the user's job limit is near.
-        obstacle: Why nothing can be submitted just now.
-    """
-
-    want: int = 0
-    keep: int = 0
-    proven: bool = False
-    rounds: int = 0
-    last_failed_submission: int = 0
-    failed: list[Entry] = field(default_factory=list)
-    trial: tuple[str, float] | None = None
-    problem: Error | None = None
-    error: Error | None = None
-    not_before: float = 0.0
-    stalls: int = 0
-    portion: int | None = None
-    obstacle: str = ""
 
 
 class Ledger:
@@ -60,6 +25,7 @@ class Ledger:
     Attributes:
         jobs: Every job by id, in the order submitted.
         open: Those that have not ended.
+        excluded: The nodes to stay off, each with how many submissions came before that.
         notes: Things to log, with their level, for the caller to take.
         troubled: Whether something has failed, so that the logs are worth keeping.
     """
@@ -68,17 +34,15 @@ class Ledger:
         self.jobs: dict[str, Entry] = {}
         self.open: dict[str, Entry] = {}
         self.demands: defaultdict[Resources, Demand] = defaultdict(Demand)
-        self.excluded: set[str] = set()
+        self.excluded: dict[str, int] = {}
         self.notes: list[tuple[int, str]] = []
         self.troubled = False
         self.submissions = 0
         self._quote_log = quote_log
         self._can_exclude = can_exclude
-        self._array_limit: int | None = None
+        self._starts = StartRecord()
         self._to_cancel: list[str] = []
-        self._good_hosts: set[str] = set()
-        self._failed_starts: Counter[str] = Counter()
-        self._unreachable_since: float | None = None
+        self._warned_of: set[type[Exception]] = set()
 
     # What is wanted.
 
@@ -88,13 +52,11 @@ class Ledger:
 
     def forgive(self, shape: Resources) -> None:
         """Start afresh after an error that the user has been told of."""
-        old = self.demands[shape]
-        self.demands[shape] = Demand(old.want, old.keep, old.proven)
-        self._unreachable_since = None
+        self.demands[shape].forgive()
 
     def exclude(self, host: str, why: str) -> None:
         if host not in self.excluded:
-            self.excluded.add(host)
+            self.excluded[host] = self.submissions
             self._trouble(f"Leaving out {host}: {why}.")
 
     def release(self, job_id: str, reason: str, now: float) -> None:
@@ -105,6 +67,7 @@ class Ledger:
         self.notes.append((logging.INFO, f"Letting job {job_id} go: {reason}."))
         if entry.phase == "connected":
             entry.phase, entry.state, entry.reason, entry.ended = "released", "done", reason, now
+            self._left(entry)
         else:
             self._end(entry, "cancelled", reason, now)
 
@@ -115,14 +78,17 @@ class Ledger:
 
     def next_submission(self, now: float) -> tuple[Resources, int, tuple[str, ...]] | None:
         """The shape, number of jobs and excluded hosts of a submission that is due."""
-        for shape, demand in self.demands.items():
-            if demand.want and demand.error is None and now >= demand.not_before:
-                missing = demand.want - len(self.active(shape))
-                if missing > 0:
-                    count = min(missing, demand.portion or missing, self._array_limit or missing)
-                    hosts = self.excluded | ({demand.trial[0]} if demand.trial else set())
-                    return shape, count, tuple(sorted(hosts)) if self._can_exclude else ()
+        for shape, count in self._portions().items():
+            demand = self.demands[shape]
+            if now >= demand.not_before:
+                hosts = sorted({*self.excluded, *demand.streak.avoid})
+                return shape, count, tuple(hosts) if self._can_exclude else ()
         return None
+
+    def next_submission_time(self) -> float:
+        """When a submission falls due, if nothing changes."""
+        times = (self.demands[shape].not_before for shape in self._portions())
+        return min(times, default=float("inf"))
 
     def advance(self, now: float) -> list[str]:
         """Apply all that depends on time. Return the jobs to cancel."""
@@ -139,7 +105,8 @@ class Ledger:
             queued.sort(key=lambda entry: entry.started is not None)
             for entry in queued[: max(0, len(active) - demand.keep)]:
                 self.release(entry.id, "no longer needed", now)
-            self._judge(shape, demand, now)
+            if demand.error is None:
+                self._judge(shape, demand, now)
         cancel, self._to_cancel = self._to_cancel, []
         return cancel
 
@@ -156,41 +123,21 @@ class Ledger:
         for job_id in ids:
             entry = Entry(job_id, shape, workers, self.submissions, now, limit)
             self.jobs[job_id] = self.open[job_id] = entry
-        demand = self.demands[shape]
-        split = len(ids) in (demand.portion, self._array_limit)
-        demand.not_before = now if split else now + _GAP
-        demand.stalls, demand.obstacle = 0, ""
-        demand.portion = demand.portion and demand.portion * 2
+        self.demands[shape].accepted(len(ids), now)
+        self._warned_of.discard(Unavailable)
         listed = ids[0] if len(ids) == 1 else f"{len(ids)} jobs, {ids[0]} to {ids[-1]}"
         self.notes.append((logging.INFO, f"Submitted {listed}."))
 
-    def refused(self, shape: Resources, error: Error, now: float) -> None:
-        demand = self.demands[shape]
-        if demand.trial:
-            demand.trial, demand.rounds = None, ROUNDS + 1
-        else:
-            self._failed_round(demand, now, conclusive=not demand.proven)
-            demand.problem = error
-        demand.obstacle = str(error).splitlines()[0]
-
-    def too_large(self, shape: Resources, count: int, words: str, now: float) -> None:
-        if count == 1:
-            self.refused(shape, SubmitError(words), now)
-        else:
-            self._array_limit = count // 2
-
-    def queue_full(self, shape: Resources, count: int, words: str, now: float) -> None:
-        demand = self.demands[shape]
-        demand.portion = max(1, count // 2)
-        if count == 1:
-            self._stall(demand, f"your job limit is reached ({words})", now)
-
-    def unreachable(self, shape: Resources, words: str, now: float) -> None:
-        demand = self.demands[shape]
-        self._stall(demand, f"the batch system does not answer ({words})", now)
-        self._unreachable_since = self._unreachable_since or now
-        if not self.jobs and now - self._unreachable_since > _FIRST_CONTACT_SECONDS:
-            self.refused(shape, SubmitError(f"The batch system does not answer: {words}"), now)
+    def turned_down(self, shape: Resources, count: int, answer: Exception, now: float) -> None:
+        """A submission raised one of our errors, `QueueFull`, `ArrayTooLarge` or `Unavailable`."""
+        demand, kind = self.demands[shape], type(answer)
+        before = demand.obstacle
+        demand.turned_down(count, answer, now, first=not self.jobs)
+        if demand.obstacle != before:
+            waiting = kind in (QueueFull, Unavailable) or bool(self._alive(shape))
+            level = logging.WARNING if waiting and kind not in self._warned_of else logging.INFO
+            self._warned_of.add(kind)
+            self.notes.append((level, f"Cannot submit: {demand.obstacle.rstrip('.')}."))
 
     # What became of a job.
 
@@ -199,8 +146,8 @@ class Ledger:
         entry = self.open.get(job_id)
         if entry is None or entry.phase != "queued":
             return False
-        entry.state, entry.reason = "running", "starting"
-        entry.host, entry.started, entry.memory = host, now - age, memory
+        entry.begin(now - age, now)
+        entry.host, entry.memory = host, memory
         return True
 
     def connected(self, job_id: str, now: float) -> bool:
@@ -209,17 +156,17 @@ class Ledger:
         if entry is None or entry.phase != "queued" or entry.host is None:
             return False
         entry.phase, entry.state, entry.reason, entry.connected = "connected", "running", "", now
-        self._good_hosts.add(entry.host)
-        self._failed_starts.pop(entry.host, None)
+        self.notes.append((logging.INFO, f"Job {job_id} connected from {entry.host}."))
+        self._starts.success(entry.host, now)
         demand = self.demands[entry.shape]
-        if demand.trial and demand.trial[0] != entry.host:
-            self.exclude(demand.trial[0], "jobs do not start there")
+        avoided = demand.streak.avoid
+        if entry.host not in avoided:
+            for host in sorted(avoided):
+                self.exclude(host, "jobs do not start there")
         demand.proven = True
         # A failure among this job's own siblings goes on counting, so that retries back off.
-        if entry.submission > demand.last_failed_submission:
-            demand.rounds, demand.failed, demand.trial = 0, [], None
-            demand.problem = demand.error = None
-        self.notes.append((logging.INFO, f"Job {job_id} connected from {entry.host}."))
+        if avoided or entry.submission > demand.counted:
+            demand.start_over()
         return True
 
     def disconnected(self, job_id: str, ended_by: Ending | None, how: str, now: float) -> None:
@@ -233,6 +180,7 @@ class Ledger:
         else:
             entry.state, entry.reason = "cancelled" if ended_by == "signal" else "failed", how
             self._trouble(f"Lost job {job_id} on {entry.host}: it {how}.")
+        self._left(entry)
 
     def learn_limit(self, submission: int, limit: float | None) -> None:
         for entry in self.open.values():
@@ -245,14 +193,18 @@ class Ledger:
             entry = self.open.get(job_id)
             if entry is None or entry.phase != "queued":
                 continue
-            entry.host = entry.host or record.host
-            if record.status is None:
-                self._starting(entry, now)
-            else:
+            # Only once: the record outlasts a run that the batch system puts back in the queue.
+            if entry.host is None:
+                entry.host = record.host
+                entry.begin(entry.started or now, now)
+            if record.status is not None:
+                entry.host = record.host
                 self._failed_start(entry, f"exited with status {record.status}", now)
 
-    def observe(self, asked: Iterable[str], statuses: Mapping[str, JobStatus], now: float) -> None:
-        """Take in the batch system's answer about the jobs in doubt."""
+    def observe(
+        self, asked: Iterable[str], statuses: Mapping[str, JobStatus], asked_at: float, now: float
+    ) -> None:
+        """Take in the batch system's answer about the jobs that were in doubt at ``asked_at``."""
         for job_id in asked:
             entry, status = self.open.get(job_id), statuses.get(job_id)
             if entry is None:
@@ -261,7 +213,7 @@ class Ledger:
             if entry.phase == "lost":
                 self._observe_lost(entry, status, now)
             elif entry.phase == "queued":
-                self._observe_queued(entry, status, now)
+                self._observe_queued(entry, status, asked_at, now)
 
     def _observe_lost(self, entry: Entry, status: JobStatus | None, now: float) -> None:
         if status is not None and status.ended_by and entry.ended_by != "walltime":
@@ -270,93 +222,107 @@ class Ledger:
         if status is None or status.state in FINAL_STATES:
             self._end(entry, entry.state, entry.reason, now)
 
-    def _observe_queued(self, entry: Entry, status: JobStatus | None, now: float) -> None:
+    def _observe_queued(
+        self, entry: Entry, status: JobStatus | None, asked_at: float, now: float
+    ) -> None:
         if status is None:
             # A job may be listed late, and its record may reach this host late.
             if entry.absences >= 2:
                 self._failed_start(entry, "left the queue", now)
         elif status.hopeless:
-            error = SubmitError(
-                f"Job {entry.id} can never run. The batch system says: {status.reason}\n"
-                "Check `queue`, `walltime` and the resources against the site's limits."
-            )
-            self._end(entry, "failed", status.reason, now)
-            demand = self.demands[entry.shape]
-            if entry.submission > demand.last_failed_submission:
-                demand.last_failed_submission = entry.submission
-                self.refused(entry.shape, error, now)
+            self._hopeless(entry, status.reason, now)
         elif status.state in FINAL_STATES:
             how = "was cancelled" if status.state == "cancelled" else "ended"
             self._failed_start(entry, f"{how} ({status.reason})" if status.reason else how, now)
         elif status.state == "running":
-            self._starting(entry, now)
-        elif entry.host is None or status.state == "pending":
+            entry.begin(entry.started or now, now)
+        elif entry.seen_running < asked_at and (status.state == "pending" or not entry.started):
             entry.state, entry.reason, entry.started = status.state, status.reason, None
 
-    def _starting(self, entry: Entry, now: float) -> None:
-        entry.state, entry.reason, entry.started = "running", "starting", entry.started or now
+    # Failures, and when they become an error.
+
+    def _hopeless(self, entry: Entry, reason: str, now: float) -> None:
+        self._end(entry, "failed", reason, now)
+        self.notes.append((logging.INFO, f"Job {entry.id} can never run: {reason}"))
+        demand = self.demands[entry.shape]
+        if entry.submission > demand.counted:
+            demand.counted = entry.submission
+            error = SubmitError(
+                f"Job {entry.id} can never run. The batch system says: {reason}\n"
+                "Check `queue`, `walltime` and the resources against the site's limits."
+            )
+            demand.refused(error, now)
 
     def _failed_start(self, entry: Entry, how: str, now: float) -> None:
-        reason = f"{how} on {entry.host}" if entry.host else how
+        host, demand = entry.host, self.demands[entry.shape]
+        reason = f"{how} on {host}" if host else how
         self._end(entry, "failed", reason, now)
         self.troubled = True
         self.notes.append((logging.INFO, f"Job {entry.id} {reason} before its worker connected."))
-        demand = self.demands[entry.shape]
-        demand.failed.append(entry)
-        if entry.submission > demand.last_failed_submission:
-            demand.last_failed_submission = entry.submission
-            self._failed_round(demand, now, conclusive=False)
-            demand.problem = None
-        if entry.host:
-            self._failed_starts[entry.host] += 1
-            elsewhere = self._good_hosts - self.excluded - {entry.host}
-            if self._failed_starts[entry.host] >= 2 and elsewhere and self._can_exclude:
-                self.exclude(entry.host, "jobs do not start there")
-
-    def _failed_round(self, demand: Demand, now: float, *, conclusive: bool) -> None:
-        demand.rounds = ROUNDS + 1 if conclusive else demand.rounds + 1
-        demand.not_before = now + min(120.0, _GAP * 2 ** min(demand.rounds - 1, 10))
-        if demand.rounds == ROUNDS and any(e.phase == "connected" for e in self.open.values()):
-            self._trouble("New jobs keep failing. Work goes on in those that run; see driver.log.")
+        if host and self._can_exclude:
+            self._starts.failure(host, entry.submission, now)
+            if host not in self.excluded and self._starts.broken(host, self.excluded):
+                self.exclude(host, "jobs do not start there")
+                if demand.streak.hosts <= {host}:
+                    demand.start_over()
+            if entry.submission <= self.excluded.get(host, 0):
+                return  # The cause is known, and the next submission avoids it.
+        streak = demand.streak
+        streak.failed.append(entry)
+        if entry.submission > demand.counted:
+            demand.counted = entry.submission
+            streak.rounds += 1
+            demand.back_off(streak.rounds, now)
+            if streak.rounds == ROUNDS and self._working(entry.shape):
+                self._trouble("New jobs keep failing. Work goes on in the others; see driver.log.")
 
     def _judge(self, shape: Resources, demand: Demand, now: float) -> None:
         """Turn repeated failure into an error, once no job is left that could do the work."""
-        if demand.rounds < ROUNDS or demand.error is not None:
+        if demand.streak.rounds >= ROUNDS:
+            self._try_elsewhere(shape, demand, now)
+        streak = demand.streak
+        streak.giving_up = streak.spent and not self._working(shape)
+        # In a busy queue some job always waits, and the error would never come.
+        for entry in self._alive(shape) if streak.giving_up else ():
+            if entry.state != "running":
+                self.release(entry.id, "the jobs before it did not start", now)
+        if self._alive(shape):
             return
-        alive = [entry for entry in self.open.values() if entry.shape == shape]
-        if demand.trial and now > demand.trial[1] + _TRIAL_SECONDS:
-            for entry in alive:
-                if entry.state != "running" and entry.submission > demand.last_failed_submission:
-                    self.release(entry.id, "no other host is free", now)
-                    demand.rounds = ROUNDS + 1
-        if any(entry.phase in ("queued", "connected") for entry in alive):
-            return
-        hosts = {entry.host for entry in demand.failed}
-        host = hosts.pop() if len(hosts) == 1 and not demand.problem else None
-        # One broken node, being always free, can catch every job. Try once without it.
-        if host and demand.rounds == ROUNDS and self._can_exclude:
-            if demand.trial is None:
-                demand.trial, demand.not_before = (host, now), now
-            if now <= demand.trial[1] + _TRIAL_SECONDS:
-                return
-        demand.error = demand.problem or self._start_error(demand.failed)
-        self.troubled |= bool(demand.failed)
-        self.notes.append((logging.INFO, f"{type(demand.error).__name__}: {demand.error}"))
+        if not demand.want:
+            demand.start_over()
+        elif demand.refusal or streak.giving_up:
+            demand.error = demand.refusal or streak.error(self._quote_log)
+            self.notes.append((logging.INFO, f"{type(demand.error).__name__}: {demand.error}"))
 
-    def _start_error(self, failed: list[Entry]) -> WorkerStartError:
-        last = next((entry for entry in reversed(failed) if entry.host), failed[-1])
-        return WorkerStartError(
-            f"{len(failed)} jobs in a row ended before their worker connected.\n"
-            f"Job {last.id} {last.reason}. {self._quote_log(last.id)}\n"
-            "Check `prologue`, `python` and `memory`, or run `drmaapool doctor`."
-        )
+    def _try_elsewhere(self, shape: Resources, demand: Demand, now: float) -> None:
+        streak = demand.streak
+        if streak.trial_due:
+            in_use = {entry.host for entry in self.open.values() if entry.phase == "connected"}
+            suspects = frozenset(streak.hosts - in_use - set(self.excluded))
+            if streak.begin_trial(suspects if self._can_exclude else frozenset()):
+                demand.counted, demand.not_before = self.submissions, now
+        elif streak.avoid and not self._working(shape):
+            trying = [entry for entry in self._alive(shape) if entry.submission > demand.counted]
+            waiting = trying and all(entry.state != "running" for entry in trying)
+            if waiting and now - trying[0].submitted > streak.patience:
+                streak.end_trial()
 
-    def _stall(self, demand: Demand, obstacle: str, now: float) -> None:
-        if not demand.stalls:
-            self.notes.append((logging.WARNING, f"Waiting to submit: {obstacle}."))
-        demand.not_before = now + min(60.0, 1.5 ** min(demand.stalls, 20))
-        demand.stalls += 1
-        demand.obstacle = obstacle
+    def _left(self, entry: Entry) -> None:
+        # Failures from while it worked may be hours old, and must not be the verdict.
+        if not self._working(entry.shape):
+            self.demands[entry.shape].start_over()
+
+    def _alive(self, shape: Resources) -> list[Entry]:
+        entries = self.open.values()
+        return [e for e in entries if e.phase in ("queued", "connected") and e.shape == shape]
+
+    def _working(self, shape: Resources) -> bool:
+        return any(e.phase == "connected" and e.shape == shape for e in self.open.values())
+
+    def _portions(self) -> dict[Resources, int]:
+        active = Counter(entry.shape for entry in self.open.values() if entry.active)
+        portions = {shape: demand.portion(active[shape]) for shape, demand in self.demands.items()}
+        return {shape: count for shape, count in portions.items() if count}
 
     def _end(self, entry: Entry, state: State, reason: str, now: float) -> None:
         entry.phase, entry.state, entry.reason = "ended", state, reason
@@ -364,6 +330,8 @@ class Ledger:
         del self.open[entry.id]
         # Even one that seems gone: it may be requeued, or be missing from just one answer.
         self._to_cancel.append(entry.id)
+        for demand in self.demands.values():
+            demand.make_room(now)
 
     def _trouble(self, text: str) -> None:
         self.troubled = True
