@@ -66,6 +66,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "notebook":
+            return importlib.import_module("drmaapool.notebook")
         if name not in _HOMES:
             raise AttributeError(f"module 'drmaapool' has no attribute {name!r}")
         value = globals()[name] = getattr(

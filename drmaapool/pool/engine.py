@@ -23,6 +23,7 @@ from drmaapool.errors import Error, ItemTimeout
 from drmaapool.needs import Resources
 from drmaapool.pool.callbacks import Callbacks
 from drmaapool.pool.hosts import HostHealth
+from drmaapool.pool.interrupts import interrupt_put_off
 from drmaapool.pool.placement import Placement
 from drmaapool.pool.progress import Progress
 from drmaapool.pool.report import Recorder
@@ -101,7 +102,7 @@ class Engine:
         Jobs are submitted meanwhile.
         """
         if self._cluster is None:
-            with self._starting:
+            with interrupt_put_off(), self._starting:
                 if self._cluster is None:
                     if self._ending is not None:
                         raise ValueError("Pool not running")

@@ -69,7 +69,8 @@ class Front:
         setup = initializer and self._pack(functools.partial(initializer, *initargs))
         fleet = Fleet(options, "pool")
         capacity = fleet.backend.capacity()
-        ceiling = options.processes or (capacity[0] if capacity else _CLUSTER_PROCESSES)
+        default = fleet.blueprint.room or (capacity[0] if capacity else _CLUSTER_PROCESSES)
+        ceiling = options.processes or default
         engine = self._engine = Engine(fleet, ceiling, setup, max_items)
         self._shapes = Shapes(fleet.shape)
         self._routes: dict[Resources | None, Route] = {}

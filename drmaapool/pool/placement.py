@@ -123,5 +123,6 @@ class Placement:
 
 def machine_share(shape: Resources) -> tuple[int, int]:
     """The CPUs and memory that one call says it takes."""
-    ranks = shape.ranks or 1
-    return (shape.cpus or (1 if shape.ranks else 0)) * ranks, (shape.memory or 0) * ranks
+    ranks, launcher = shape.ranks or 1, shape.launcher or Resources()
+    cpus = (shape.cpus or (1 if shape.ranks else 0)) * ranks + (launcher.cpus or 0)
+    return cpus, (shape.memory or 0) * ranks + (launcher.memory or 0)

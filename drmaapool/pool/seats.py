@@ -60,6 +60,7 @@ class Flight:
 
     Attributes:
         span: Its items, less those that were handed back.
+        size: How many were sent.
         settled: How many of them, from the start, have their outcome.
         began: When it became its worker's running batch.
         overdue: Whether it has passed its budget, so that only its last item can be running.
@@ -77,6 +78,10 @@ class Flight:
     aborted: bool = False
     blobs: list[int] = field(default_factory=list)
     task: Any = None
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = len(self.span)
 
     @property
     def shape(self) -> Resources:

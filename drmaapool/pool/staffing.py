@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
@@ -64,10 +63,12 @@ class Staffing:
             active = Counter(entry.shape for entry in ledger.open.values() if entry.active)
         # Shapes that have jobs come first, so that a full pool does not swap them back and forth.
         asked = {shape: self._jobs_for(shape, items[shape]) for shape in [*active, *items]}
-        budget = math.ceil(self.ceiling / fleet.options.workers_per_job)
+        budget = fleet.blueprint.most_jobs(self.ceiling)
         given = share_out(asked, budget)
         room = budget - active.total()
-        crowded = sum(max(0, given[shape] - active[shape]) for shape in given) > room
+        short = sum(max(0, given[shape] - active[shape]) for shape in given)
+        # In an allocation a job may need several nodes, so all that are spare make way.
+        crowded = short > (room if fleet.blueprint.room is None else 0)
         leaving = [(post, why) for post in posts if (why := self._spent(post, now))]
         for shape in {**self._wishes, **given}:
             jobs = given.get(shape, 0)
@@ -96,7 +97,7 @@ class Staffing:
                     f"{shape} is more than this machine has ({self.capacity[0]} CPUs, "
                     f"{format_size(self.capacity[1])}). Such calls run one at a time."
                 )
-        return math.ceil(workers / self._fleet.blueprint.workers_per_job(shape))
+        return self._fleet.blueprint.jobs_for(shape, workers)
 
     def _recent_peak(self, shape: Resources, jobs: int, now: float) -> int:
         peak, when = self._peaks.get(shape, (0, now))

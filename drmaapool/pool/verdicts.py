@@ -111,15 +111,15 @@ class Verdicts:
         rest = flight.rest
         if message.unreadable is None:
             flight.work.put_back(flight.shape, rest)
-        elif len(rest) > 1:
-            flight.work.put_back(flight.shape, rest.marked(cap=len(rest) // 2))
+        elif flight.size > 1:
+            flight.work.put_back(flight.shape, rest.marked(cap=max(1, len(rest) // 2)))
         else:
             where = f"{rest.indices[0]} could not be unpacked {_where(flight)}"
             self._failed(flight, rest, _rebuild(message.unreadable, where))
 
     def died(self, flight: Flight, message: Died, now: float) -> None:
         work, rest = flight.work, flight.rest
-        if message.position is None and len(rest) != 1:
+        if message.position is None and flight.size > 1:
             work.put_back(flight.shape, rest.marked(cap=max(1, len(rest) // 2)))
             return
         at = 0 if message.position is None else message.position - flight.settled
@@ -220,7 +220,7 @@ class Verdicts:
         if most is None or had >= most:
             return False
         self._recorder.retried += len(span)
-        if len(flight.span) > 1:
+        if flight.size > 1:
             # The results held for the rest of its batch may be what filled the memory.
             flight.work.put_back(shape, span.marked(cap=max(1, len(span) // 16)))
             return True

@@ -1,0 +1,142 @@
+"""What users' functions do."""
+
+import logging
+import sys
+
+import psutil
+import pytest
+
+import drmaapool
+from tests.pool import functions as f
+from tests.scripts import run_script
+from tests.systems import wait_until
+
+
+@pytest.mark.compat
+def test_arrays_and_data_frames_travel_and_stay_writable(pool):
+    import numpy as np
+    import pandas as pd
+
+    def double(array):
+        array *= 2
+        return array
+
+    arrays = [np.arange(5), np.ones((700, 900)).T, np.arange(10**6)[::3], np.zeros((0, 3))]
+    for given, returned in zip(arrays, pool.map(double, arrays), strict=True):
+        np.testing.assert_array_equal(returned, given * 2)
+        assert returned.flags.writeable
+    frame = pd.DataFrame({"x": np.arange(100_000), "name": ["a", "b"] * 50_000})
+    returned = pool.apply(lambda frame: frame.assign(y=frame.x + 1), [frame])
+    pd.testing.assert_frame_equal(returned, frame.assign(y=frame.x + 1))
+
+
+def test_a_result_of_three_gigabytes(pool):
+    import numpy as np
+
+    if psutil.virtual_memory().available < 8 * 1024**3:
+        pytest.skip("needs 8 GB of free memory")
+
+    def make(size):
+        array = np.zeros(size, np.uint8)
+        array[[0, 2**31 + 5, -1]] = 1, 2, 3
+        return array
+
+    array = pool.apply(make, [3 * 1024**3])
+    assert array.size == 3 * 1024**3
+    assert (list(array[[0, 2**31 + 5, -1]]), np.count_nonzero(array)) == ([1, 2, 3], 3)
+
+
+def test_what_a_call_prints_and_logs_is_in_its_jobs_log(pool):
+    def talk():
+        print("to stdout")
+        print("to stderr", file=sys.stderr)
+        logging.getLogger("mine").warning("to the logger")
+        return drmaapool.job_info().job_id
+
+    job_id = pool.apply(talk)
+    assert "to stdout\nto stderr\nto the logger\n" in pool.cluster.get_logs()[job_id]
+
+
+@pytest.mark.compat
+def test_a_script_written_for_multiprocessing(here):
+    script = """
+        import concurrent.futures, enum, multiprocessing
+        from drmaapool import Pool
+
+        class Colour(enum.Enum):
+            RED = 1
+
+        class Refused(Exception):
+            pass
+
+        table = None
+
+        def load(size):
+            global table
+            table = list(range(size))
+
+        def look_up(index):
+            return table[index], Colour.RED
+
+        def square(x):
+            return x * x
+
+        def inner_pools(n):
+            fork = multiprocessing.get_context("fork")
+            with fork.Pool(2) as pool, concurrent.futures.ProcessPoolExecutor(2, fork) as executor:
+                return sum(pool.map(square, range(n))) + sum(executor.map(square, range(n)))
+
+        def refuse(x):
+            raise Refused(x)
+
+        with Pool(1, load, [10], backend="local") as pool:
+            assert pool.map(look_up, [3, 9]) == [(3, Colour.RED), (9, Colour.RED)]
+            assert pool.map(inner_pools, [4]) == [28]
+            try:
+                pool.map(refuse, [1])
+            except Refused:
+                print("caught")
+    """
+    assert run_script(here, script).stdout == "caught\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_call_starts_a_pool_of_fresh_processes(pool, method):
+    def inner():
+        import multiprocessing
+
+        with multiprocessing.get_context(method).Pool(1) as inner:
+            return inner.map(f.square, range(4))
+
+    assert pool.apply(inner) == [0, 1, 4, 9]
+
+
+def test_a_forked_child_that_returns_delivers_nothing(pool):
+    def fork(x):
+        import os
+
+        if child := os.fork():
+            os.waitpid(child, 0)
+        return x, child != 0
+
+    assert pool.map(fork, range(5)) == [(x, True) for x in range(5)]
+
+
+def test_an_edited_module_is_warned_of(here, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(here)
+    (here / "edited_meanwhile.py").write_text("def version(): return 1\n")
+    import edited_meanwhile
+
+    def call(gate):
+        f.announce_and_wait(gate)
+        return edited_meanwhile.version()
+
+    with drmaapool.Pool(1, maxtasksperchild=1, backend="local") as pool:
+        results = pool.imap(call, [here, here / "go", here])
+        assert next(results) == 1
+        wait_until((here / "go.started").exists)
+        assert "edited" not in caplog.text
+        (here / "edited_meanwhile.py").write_text("def version(): return 222\n")
+        (here / "go").touch()
+        assert list(results) == [1, 222]
+    assert "edited_meanwhile.py was edited after the map of call began" in caplog.text

@@ -1,0 +1,80 @@
+"""What a user sees while a map runs."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
+
+import drmaapool
+from drmaapool.pool import progress
+from tests.pool import functions as f
+from tests.routes import SLURM, on
+from tests.scripts import run_script, write_script
+from tests.systems import wait_until
+
+
+def test_a_terminal_gets_a_bar_with_rate_time_left_and_jobs(here):
+    script = """
+        import drmaapool, time
+        from tests.pool.functions import wait_for
+
+        def analyse(item):
+            wait_for("go") if item == 3 else time.sleep(1)
+
+        with drmaapool.Pool(1, backend="local") as pool:
+            pool.map(analyse, range(5))
+    """
+    terminal, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 140, 0, 0))
+    shown = b""
+    wanted = rb"analyse: +60%.* 3/5 \[\d+:\d+<\d+:\d+, .*items.*jobs: 1 running, 0 queued\]"
+    with subprocess.Popen([sys.executable, write_script(here, script)], stderr=theirs) as driver:
+        os.close(theirs)
+        try:
+            while not re.search(wanted, shown):
+                shown += os.read(terminal, 4096)
+        finally:
+            (here / "go").touch()
+        with contextlib.suppress(OSError):
+            while data := os.read(terminal, 4096):
+                shown += data
+    os.close(terminal)
+    assert driver.returncode == 0
+    assert b" 5/5 " in shown
+
+
+def test_a_pipe_gets_a_bar_only_on_request(here):
+    script = """
+        import drmaapool, sys, time
+        with drmaapool.Pool(1, backend="local") as pool:
+            pool.map(time.sleep, [3])
+            print("asked", file=sys.stderr)
+            pool.map(time.sleep, [0.5], progress=True)
+    """
+    unasked, asked = run_script(here, script).stderr.split("asked")
+    assert unasked == ""
+    assert " 1/1 " in asked
+
+
+@on(SLURM)
+def test_the_queues_reason_is_in_the_bar_and_the_log(route, here, capsys):
+    shown = []
+    with drmaapool.Pool(1, native=route.hold, log_dir="logs", **route.options) as pool:
+        pool.map_async(abs, [1], progress=True)
+        wait_until(lambda: shown.append(capsys.readouterr().err) or "JobHeldUser" in shown[-1])
+    assert "jobs: 0 running, 1 queued (JobHeldUser" in shown[-1]
+    assert re.search("Waiting for workers.*JobHeldUser", (here / "logs/driver.log").read_text())
+
+
+def test_the_logger_gets_a_count_now_and_then(pool, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_EVERY", 0.2)
+    caplog.set_level(logging.INFO, "drmaapool")
+    result = pool.map_async(f.wait_for, [tmp_path, tmp_path / "go"])
+    wait_until(lambda: "wait_for: 1 of 2 items; jobs: 2 running" in caplog.text)
+    result.cancel()

@@ -1,0 +1,85 @@
+"""Maps with ``checkpoint=``."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+
+import drmaapool
+from tests.pool import functions as f
+from tests.scripts import run_script, write_script
+from tests.systems import wait_until
+
+SCRIPT = """
+    import drmaapool
+    from tests.pool import functions as f
+
+    def work(item):
+        f.note("runs", item)
+        if item == 30:
+            f.wait_for("go")
+        return {"item": item}
+
+    with drmaapool.Pool(1, backend="local") as pool:
+        for result in pool.imap(work, range(50), checkpoint="work.checkpoint"):
+            print(result, flush=True)
+"""
+
+
+@pytest.mark.compat
+def test_a_killed_driver_resumes_and_gives_the_whole_output(here):
+    words = [sys.executable, write_script(here, SCRIPT)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as driver:
+        try:
+            assert all(driver.stdout.readline() for _ in range(30))
+            wait_until(lambda: "30" in f.notes(here / "runs"))
+        finally:
+            driver.kill()
+    wait_until(lambda: not list((here / "shared").iterdir()))
+    (here / "runs").unlink()
+    (here / "go").touch()
+    assert run_script(here, SCRIPT).stdout.splitlines() == [str({"item": n}) for n in range(50)]
+    assert sorted(map(int, f.notes(here / "runs"))) == list(range(30, 50))
+
+
+def noted_inverse(path, x):
+    f.note(path, x)
+    return 1 / x
+
+
+def test_a_changed_list_runs_what_is_new_and_what_failed(pool, tmp_path):
+    work = functools.partial(noted_inverse, tmp_path / "runs")
+    run = functools.partial(pool.map, work, errors="return", checkpoint=tmp_path / "c")
+    run([1, 2, 0, 2])
+    (tmp_path / "runs").unlink()
+    *results, error = run([2, 4, 2, 2, 1, 0])
+    assert (results, type(error)) == ([0.5, 0.25, 0.5, 0.5, 1.0], ZeroDivisionError)
+    assert sorted(f.notes(tmp_path / "runs")) == ["0", "2", "4"]
+
+
+def test_a_finished_map_submits_nothing(pool, tmp_path):
+    pool.starmap(f.add, [(1, 2), (3, 4)], checkpoint=tmp_path / "c")
+    with drmaapool.Pool(1, backend="local") as second:
+        assert second.starmap(f.add, [(3, 4), (1, 2)], checkpoint=tmp_path / "c") == [7, 3]
+    assert second.report().jobs == ()
+
+
+def test_other_bound_arguments_are_refused_unless_allowed(pool, tmp_path):
+    assert pool.map(functools.partial(f.add, 10), [1], checkpoint=tmp_path / "c") == [11]
+    other = functools.partial(f.add, 20)
+    with pytest.raises(drmaapool.ConfigError, match="reuse_changed=True"):
+        pool.map(other, [1, 2], checkpoint=tmp_path / "c")
+    allowed = drmaapool.Checkpoint(tmp_path / "c", reuse_changed=True)
+    assert pool.map(other, [1, 2], checkpoint=allowed) == [11, 22]
+
+
+def test_a_running_map_holds_its_checkpoint_and_an_ended_one_lets_go(pool, tmp_path):
+    start = functools.partial(pool.map_async, f.wait_for, checkpoint=tmp_path / "c")
+    with pytest.raises(TypeError):
+        start(None)
+    running = start([tmp_path / "go"])
+    with pytest.raises(drmaapool.ConfigError, match="writ"):
+        start([tmp_path])
+    running.cancel()
+    assert start([tmp_path]).get() == ["released"]
