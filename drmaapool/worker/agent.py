@@ -89,7 +89,9 @@ class Agent:
         self._host = self._job.host or socket.gethostname()
         self._began = began
         self._workers = (Crew if spec.role == "pool" else Nannies)(spec_path, spec, self._job)
-        self._scratch = tempfile.mkdtemp(prefix="drmaapool-")
+        scratch = self._job.scratch
+        usable = scratch and os.path.isdir(scratch) and os.access(scratch, os.W_OK)
+        self._scratch = tempfile.mkdtemp(prefix="drmaapool-", dir=scratch if usable else None)
 
     def run(self) -> int:
         """Serve, and return the job's exit status."""
@@ -112,7 +114,7 @@ class Agent:
             contact = await read_contact(spec.folder)
             security = Security(**contact.security)
             arguments = security.get_connection_args("worker")
-            address, comm = await dial(contact, spec.folder, self._host, **arguments)
+            address, comm = await dial(contact, self._host, **arguments)
         except DriverUnreachable as error:
             raise CannotStart(str(error)) from None
         limit = address_space_limit() or self._job.memory
@@ -123,12 +125,15 @@ class Agent:
                 "folder": spec.folder,
                 "job_id": self._job.job_id,
                 "host": self._host,
-                "age": time.time() - self._began,
+                "age": time.monotonic() - self._began,
                 "memory": limit and limit // spec.workers,
             }
         )
         channel = Channel(comm)
-        welcome, _ = await channel.receive()
+        try:
+            welcome, _ = await channel.receive()
+        except OSError:
+            raise CannotStart(f"The driver at {address} hung up before it took this job.") from None
         if welcome.refusal:
             raise CannotStart(welcome.refusal)
         print(f"drmaapool: job {self._job.job_id} on {self._host} joined {address}", flush=True)
@@ -187,7 +192,7 @@ def main(spec_path: str, age: str) -> None:
     status = 1
     processes.use_one_arena()
     try:
-        status = Agent(spec_path, time.time() - float(age)).run()
+        status = Agent(spec_path, time.monotonic() - float(age)).run()
     except CannotStart as error:
         print(error, file=sys.stderr)
     except BaseException:

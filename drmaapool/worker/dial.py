@@ -7,6 +7,7 @@ import ipaddress
 import os
 import random
 import socket
+import ssl
 import time
 from typing import Any
 
@@ -17,8 +18,11 @@ from drmaapool.worker.spec import Contact
 _STAGGER = 0.25
 _CONNECT_SECONDS = 4.0
 _NO_ANSWER_SECONDS = 8.0
+_GREETING_SECONDS = 30.0
 # A driver that accepts connections and then says nothing is alive, but stopped or busy.
 _PATIENCE_SECONDS = 600.0
+# OpenSSL's codes for "not yet valid" and "expired".
+_CERTIFICATE_DATES = (9, 10)
 
 
 class DriverUnreachable(Exception):
@@ -29,7 +33,10 @@ async def read_contact(folder: str) -> Contact:
     """Wait for the driver, which submits jobs before its scheduler is up."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < 120:
-        contact = Contact.read(folder)
+        try:
+            contact = Contact.read(folder)
+        except FileNotFoundError:
+            raise DriverUnreachable("The driver has closed.") from None
         if contact is not None:
             return contact
         await asyncio.sleep(min(1.0, 0.005 + waited / 20))
@@ -43,27 +50,25 @@ def _is_loopback(address: str) -> bool:
         return False
 
 
-async def dial(contact: Contact, folder: str, node: str, **arguments: Any) -> tuple[str, Comm]:
+async def dial(contact: Contact, node: str, **arguments: Any) -> tuple[str, Comm]:
     """Return the address that works from this node, and a connection to it."""
     loopback = [address for address in contact.addresses if _is_loopback(address)]
     others = [address for address in contact.addresses if address not in loopback]
-    rounds = (
-        [loopback, others] if socket.gethostname() == contact.hostname else [others or loopback]
-    )
+    same_host = socket.gethostname() == contact.hostname
     problems: dict[str, str] = {}
-    began = time.monotonic()
-    while True:
-        for addresses in rounds:
-            found = await _race(addresses, problems, arguments)
-            if found is not None:
-                return found
-        if time.monotonic() - began > _NO_ANSWER_SECONDS or not os.path.isdir(folder):
-            break
-        await asyncio.sleep(random.uniform(0.5, 1.5))
+    for addresses in [loopback, others] if same_host else [others or loopback]:
+        problems |= dict.fromkeys(addresses, "")
+        if found := await _race(addresses, problems, arguments):
+            return found
     tried = "".join(f"\n  {address}: {problem}" for address, problem in problems.items())
+    advice = (
+        "If the driver still runs, a firewall may be in the way: "
+        "give `port` a range that is open, or run the driver as a job."
+        if others or same_host
+        else "The driver listens on loopback only: leave out `host` and `interface`."
+    )
     raise DriverUnreachable(
-        f"Cannot connect from {node} to the driver on {contact.hostname}. Tried:{tried}\n"
-        "If a firewall is in the way, give `port` a range that is open, or run the driver as a job."
+        f"Cannot connect from {node} to the driver on {contact.hostname}. Tried:{tried}\n{advice}"
     )
 
 
@@ -73,17 +78,10 @@ async def _race(
     async def attempt(rank: int, address: str) -> tuple[str, Comm] | None:
         await asyncio.sleep(rank * _STAGGER)
         try:
-            # dask's connect retries a refusal until its time is up, and hides the cause.
-            knock = asyncio.open_connection(*get_address_host_port(address))
-            (await asyncio.wait_for(knock, _CONNECT_SECONDS))[1].close()
-            call = connect(address, timeout=_PATIENCE_SECONDS, **arguments)
-            return address, await asyncio.wait_for(call, _PATIENCE_SECONDS)
-        except (asyncio.TimeoutError, TimeoutError):
-            problems[address] = "no answer"
-        except Exception as error:
-            errno = getattr(error, "errno", None) or 0
-            problems[address] = os.strerror(errno) if errno > 0 else str(error.__cause__ or error)
-        return None
+            return address, await _call(address, arguments)
+        except (OSError, asyncio.TimeoutError) as error:
+            problems[address] = _describe(error)
+            return None
 
     attempts = [asyncio.ensure_future(attempt(*pair)) for pair in enumerate(addresses)]
     try:
@@ -94,3 +92,55 @@ async def _race(
     finally:
         for task in attempts:
             task.cancel()
+
+
+async def _call(address: str, arguments: dict[str, Any]) -> Comm:
+    """Connect to one address, and try again for as long as its failure may pass."""
+    began = time.monotonic()
+    while True:
+        limit = _NO_ANSWER_SECONDS
+        try:
+            await _knock(address, arguments.get("ssl_context"))
+            limit = _PATIENCE_SECONDS
+            call = connect(address, timeout=_GREETING_SECONDS, **arguments)
+            return await asyncio.wait_for(call, _GREETING_SECONDS)
+        except (ConnectionRefusedError, ssl.SSLCertVerificationError):
+            # The driver listened before it wrote its addresses, so it has gone or was never here.
+            raise
+        except (OSError, asyncio.TimeoutError):
+            if time.monotonic() - began > limit:
+                raise
+        await asyncio.sleep(random.uniform(0.5, 1.5))
+
+
+async def _knock(address: str, context: ssl.SSLContext | None) -> None:
+    """See who is there. dask's ``connect`` retries until its time is up, and hides the cause."""
+    loop = asyncio.get_running_loop()
+    opening = loop.create_connection(asyncio.Protocol, *get_address_host_port(address))
+    transport, protocol = await asyncio.wait_for(opening, _CONNECT_SECONDS)
+    note = f"drmaapool: waiting for {address}, which took the call but is silent"
+    reminder = loop.call_later(_NO_ANSWER_SECONDS, lambda: print(note, flush=True))
+    try:
+        if context is not None and address.startswith("tls://"):
+            await loop.start_tls(
+                transport, protocol, context, ssl_handshake_timeout=_PATIENCE_SECONDS
+            )
+    finally:
+        reminder.cancel()
+        transport.abort()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if error.verify_code in _CERTIFICATE_DATES:
+            return f"{error.verify_message}; this node's clock says {time.asctime()}"
+        return "something else answers there, with another certificate"
+    if isinstance(error, ssl.SSLError):
+        return f"something else answers there ({error.reason})"
+    if isinstance(error, socket.gaierror):
+        return str(error.strerror)
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    if isinstance(error, ConnectionResetError):
+        return "something took the call and hung up"
+    return str(error) or "no answer"
