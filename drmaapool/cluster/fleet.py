@@ -258,6 +258,8 @@ class Fleet:
                 workers = self.blueprint.workers_per_job(shape)
                 limit = None if self.backend.on_this_machine else request.walltime
                 ledger.submitted(shape, ids, workers, limit, clock())
+                for job_id in ids:
+                    ledger.jobs[job_id].workers = self.blueprint.workers_in(shape, job_id)
             self.poll_soon()
         except (Error, ArrayTooLarge, QueueFull, Unavailable) as answer:
             with self._lock:
