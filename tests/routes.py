@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ import pytest
 from tests.systems import command, require
 
 _UNITS = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
+# Found now, so that a test can still use them after it has hidden them from the pool.
+_QSTAT, _QDEL = (shutil.which(name) or name for name in ("qstat", "qdel"))
 
 
 def _field(pattern, text):
@@ -90,15 +93,15 @@ class GridEngine(Route):
 
     def is_live(self, job_id):
         number, _, task = job_id.partition(".")
-        rows = [line.split() for line in command("qstat", "-g", "d").stdout.splitlines()]
+        rows = [line.split() for line in command(_QSTAT, "-g", "d").stdout.splitlines()]
         return any(row[0] == number and (not task or row[-1] == task) for row in rows if row)
 
     def cancel(self, job_id):
-        command("qdel", job_id)
+        command(_QDEL, job_id)
 
     def recorded(self, job_id):
         record = _record(
-            command("qstat", "-j", job_id.partition(".")[0]).stdout,
+            command(_QSTAT, "-j", job_id.partition(".")[0]).stdout,
             cpus=r"^parallel environment:.*range: (\d+)",
             memory=r"h_vmem=([\w.]+)",
             gpus=r"\bgpu=(\d+)",
@@ -110,6 +113,12 @@ class GridEngine(Route):
         for per_slot in ("memory", "gpus"):
             record[per_slot] = record[per_slot] and record[per_slot] * record["cpus"]
         return record
+
+
+class GridEngineWithoutCommands(GridEngine):
+    """For the behaviour suite, whose ``route`` fixture breaks qsub, qstat and qdel on it."""
+
+    name = "sge-drmaa-alone"
 
 
 class Slurm(Route):
@@ -166,12 +175,16 @@ class Pbs(Route):
 LOCAL = Local("local")
 SGE = GridEngine("sge", "drmaa")
 SLURM = Slurm("slurm", "commands")
+TORQUE = Pbs("torque", "commands")
 BATCH_ROUTES = [
     SGE,
     GridEngine("sge", "commands"),
     SLURM,
     Slurm("slurm", "drmaa"),
-    *(Pbs(backend, via) for backend in ("torque", "pbs") for via in ("commands", "drmaa")),
+    TORQUE,
+    Pbs("torque", "drmaa"),
+    Pbs("pbs", "commands"),
+    Pbs("pbs", "drmaa"),
 ]
 ROUTES = [LOCAL, *BATCH_ROUTES]
 

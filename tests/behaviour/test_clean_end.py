@@ -1,6 +1,8 @@
 """However the driver ends, it leaves no job, process or key."""
 
+import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -36,28 +38,46 @@ DRIVER = """
 """
 
 
-def start_driver(route, here, *arguments, prefix=(), script=DRIVER):
-    path = write_script(here, script.format(options=route.options))
-    driver = subprocess.Popen(
-        [*prefix, sys.executable, str(path), *arguments],
-        env={**os.environ, "CLEAN_END_TEST": str(here)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: [
-            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
-        ],
-    )
-    ids = driver.stdout.readline().split()
-    assert ids
-    return driver, ids
+@pytest.fixture
+def start_driver(route, here):
+    """Start a driver and return it with its jobs' ids. Both are ended after the test."""
+    drivers, ids = [], []
+
+    def start_driver(*arguments, prefix=(), script=DRIVER):
+        path = write_script(here, script.format(options=route.options))
+        driver = subprocess.Popen(
+            [*prefix, sys.executable, str(path), *arguments],
+            env={**os.environ, "CLEAN_END_TEST": str(here)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: [
+                signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
+            ],
+        )
+        drivers.append(driver)
+        assert select.select([driver.stdout], [], [], 150)[0], "the driver named no jobs"
+        ids.extend(driver.stdout.readline().split())
+        assert ids
+        return driver, ids
+
+    yield start_driver
+    for driver in drivers:
+        with driver:
+            driver.kill()
+    # Only the helper knows the jobs of a driver that never named them, so it gets time first.
+    for process in psutil.wait_procs(processes_of(here), timeout=30)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    for job_id in route.live(ids):
+        route.cancel(job_id)
 
 
 def processes_of(here):
     """The driver and all that it caused, which inherit its environment."""
     return [
-        process.pid
+        process
         for process in psutil.process_iter(["environ"])
         if (process.info["environ"] or {}).get("CLEAN_END_TEST") == str(here)
     ]
@@ -69,19 +89,18 @@ def assert_nothing_is_left(route, here, ids):
     assert not list((here / "shared").iterdir())
 
 
-def end_by_signal(route, here, number, kill):
-    driver, ids = start_driver(route, here)
-    with driver:
-        assert len(route.live(ids)) == 2
-        assert list((here / "shared").glob("*/key.pem"))
-        kill(driver.pid, number)
-    assert driver.returncode == -number
+def end_by_signal(route, here, start_driver, number, kill):
+    driver, ids = start_driver()
+    assert len(route.live(ids)) == 2
+    assert list((here / "shared").glob("*/key.pem"))
+    kill(driver.pid, number)
+    assert driver.wait(90) == -number
     assert_nothing_is_left(route, here, ids)
 
 
 @pytest.mark.compat
-def test_sigkill_to_the_group(route, here):
-    end_by_signal(route, here, signal.SIGKILL, os.killpg)
+def test_sigkill_to_the_group(route, here, start_driver):
+    end_by_signal(route, here, start_driver, signal.SIGKILL, os.killpg)
 
 
 @on(LOCAL, SLURM)
@@ -90,25 +109,23 @@ def test_sigkill_to_the_group(route, here):
     [(signal.SIGINT, os.killpg), (signal.SIGHUP, os.killpg), (signal.SIGTERM, os.kill)],
     ids=["ctrl-c", "hang-up", "sigterm"],
 )
-def test_other_signals(route, here, number, kill):
-    end_by_signal(route, here, number, kill)
+def test_other_signals(route, here, start_driver, number, kill):
+    end_by_signal(route, here, start_driver, number, kill)
 
 
 @on(LOCAL, SGE)
-def test_an_exception(route, here):
-    driver, ids = start_driver(route, here, "raise")
-    with driver:
-        assert driver.wait() == 1
+def test_an_exception(route, here, start_driver):
+    driver, ids = start_driver("raise")
+    assert driver.wait(90) == 1
     assert_nothing_is_left(route, here, ids)
 
 
 @on(LOCAL)
-def test_under_nohup_the_run_goes_on(route, here):
-    driver, ids = start_driver(route, here, prefix=["nohup"])
-    with driver:
-        os.killpg(driver.pid, signal.SIGHUP)
-        (here / "finish").touch()
-    assert driver.returncode == 0
+def test_under_nohup_the_run_goes_on(route, here, start_driver):
+    driver, ids = start_driver(prefix=["nohup"])
+    os.killpg(driver.pid, signal.SIGHUP)
+    (here / "finish").touch()
+    assert driver.wait(90) == 0
     assert_nothing_is_left(route, here, ids)
 
 
@@ -130,16 +147,14 @@ FORKING = """
 
 
 @on(LOCAL, SLURM)
-def test_a_forked_child_neither_cancels_jobs_nor_keeps_them(route, here):
-    driver, ids = start_driver(route, here, script=FORKING)
-    with driver:
-        assert route.live(ids)
-        (child,) = [
-            p for p in psutil.Process(driver.pid).children() if "script.py" in p.cmdline()[1]
-        ]
-        driver.kill()
-        wait_until(lambda: not route.live(ids))
-        assert child.is_running()
+def test_a_forked_child_neither_cancels_jobs_nor_keeps_them(route, here, start_driver):
+    driver, ids = start_driver(script=FORKING)
+    assert route.live(ids)
+    (child,) = [p for p in psutil.Process(driver.pid).children() if "script.py" in p.cmdline()[1]]
+    driver.kill()
+    wait_until(lambda: not route.live(ids))
+    assert child.status() != psutil.STATUS_ZOMBIE
+    driver.stdin.close()
     assert_nothing_is_left(route, here, ids)
 
 

@@ -2,14 +2,16 @@
 
 import os
 import re
-import stat
+import shutil
+from pathlib import Path
 
 import pytest
 
 import drmaapool
-from tests.routes import BATCH_ROUTES, SGE, on
+from tests.behaviour.conftest import BATCH_ROUTES, WITHOUT_COMMANDS
+from tests.routes import TORQUE, on
 from tests.scripts import run_script
-from tests.systems import wait_until
+from tests.systems import command, wait_until
 
 GB = 1024**3
 
@@ -39,7 +41,9 @@ def test_sixteen_workers_are_one_submission(route, here):
     with drmaapool.Pool(16, prologue="exec sleep 600", log_dir="logs", **route.options) as pool:
         pool.map_async(abs, range(100))
         ids = wait_until(lambda: [job.id for job in pool.cluster.jobs()])
-        assert len(route.live(ids)) == 16
+        assert len(ids) == 16
+        # Torque makes an array's elements after qsub has returned.
+        wait_until(lambda: route.live(ids) == ids)
     assert (here / "logs/driver.log").read_text().count("Submitted") == 1
     # The DRMAA library of Torque and PBS has no arrays.
     if route.via != "drmaa" or route.backend in ("sge", "slurm"):
@@ -150,18 +154,22 @@ def test_a_cluster_runs_dask_futures(route, here):
     wait_until(lambda: not route.is_live(job_id))
 
 
-@on(SGE)
-def test_grid_engine_by_drmaa_needs_no_commands(route, here, monkeypatch):
-    (here / "bin").mkdir()
-    for name in ("qsub", "qstat", "qdel"):
-        (here / "bin" / name).write_text("#!/bin/sh\necho unusable >&2\nexit 1\n")
-        (here / "bin" / name).chmod(stat.S_IRWXU)
-    with monkeypatch.context() as patch:
-        patch.setenv("PATH", str(here / "bin"), prepend=os.pathsep)
-        with drmaapool.Pool(2, backend="sge", cpus=2, memory="1GB", walltime="10min") as pool:
-            assert pool.map(abs, range(-100, 0)) == list(range(100, 0, -1))
-        with drmaapool.Pool(2, backend="sge", native="-h") as held:
-            held.map_async(abs, [1, 2])
-            wait_until(held.cluster.jobs)
-    ids = [job.id for job in (*pool.report().jobs, *held.report().jobs)]
+@on(WITHOUT_COMMANDS)
+def test_without_commands_the_library_is_chosen_and_cancels_waiting_jobs(route, here):
+    assert command("qsub").stderr == "unusable\n"
+    with drmaapool.Pool(2, backend="sge", native=route.hold) as pool:
+        pool.map_async(abs, [1, 2])
+        ids = wait_until(lambda: [job.id for job in pool.cluster.jobs()])
+        assert route.live(ids) == ids
     wait_until(lambda: not route.live(ids))
+
+
+@on(TORQUE)
+def test_torques_own_library_is_not_trusted_with_a_request(route, here, monkeypatch):
+    own = Path(shutil.which("qsub")).resolve().parents[1] / "lib" / "libdrmaa.so.0"
+    if not own.exists():
+        pytest.skip("this Torque was built without its libdrmaa")
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", str(own))
+    with drmaapool.Pool(1, backend="torque", cpus=2, walltime="10min") as pool:
+        record = route.recorded(pool.apply(drmaapool.job_info).job_id)
+    assert (record["cpus"], record["walltime"]) == (2, 600)
