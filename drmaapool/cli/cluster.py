@@ -34,8 +34,8 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--connection-file",
         metavar="FILE",
-        default="cluster.json",
-        help="Where to write the address and the keys (default: %(default)s).",
+        default="drmaapool-cluster.json",
+        help="Where to write how to connect (default: %(default)s).",
     )
     add_option_flags(parser, CLUSTER_OPTIONS)
     parser.set_defaults(func=run)
@@ -43,9 +43,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     most = None if args.max_workers is None else parse_count(args.max_workers, "--max-workers")
-    least = 0 if most else 1
-    if args.workers is not None:
-        least = parse_count_or_zero(args.workers, "--workers")
+    least = parse_count_or_zero(args.workers or 0, "--workers")
     if most is not None and most < least:
         raise ConfigError(f"--max-workers {most} is less than --workers {least}.")
     options = options_from(args)
@@ -56,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.suppress(KeyboardInterrupt), drmaapool.Cluster(least, **options) as cluster:
         if most is not None:
             cluster.adapt(minimum=least, maximum=most)
+        elif args.workers is None and not cluster.workers:  # An allocation has been filled.
+            cluster.scale(1)
         cluster.write_connection_file(path)
         print(f"Scheduler:  {cluster.scheduler_address}")
         if link := cluster.dashboard_link:

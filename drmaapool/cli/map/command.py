@@ -1,6 +1,6 @@
 """Running the command on one item, in a worker.
 
-`subprocess` would double the cost of a short command, so this spawns and reads by itself.
+It spawns and reads by itself, since `subprocess` adds a tenth to the cost of a short command.
 """
 
 from __future__ import annotations

@@ -72,4 +72,6 @@ def _unmarked_utf16(data: bytes) -> str | None:
     even, odd = data[::2].count(0), data[1::2].count(0)
     if len(data) % 2 or max(even, odd) <= len(data) / 4 or min(even, odd) > len(data) / 20:
         return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+    encoding = "utf-16-le" if odd > even else "utf-16-be"
+    # Without a line end, these could be items of one letter, with a zero byte after each.
+    return encoding if "\n".encode(encoding) in data else None

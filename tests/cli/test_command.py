@@ -1,0 +1,103 @@
+"""One command on one item: the item is one argument, and never code."""
+
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drmaapool import ConfigError
+from drmaapool.cli.map.command import CommandFailed
+from drmaapool.cli.map.template import parse_command
+
+HOSTILE = ["a  b", "*", "$(touch x)", "`touch x`", "'; touch x; '", '"; touch x; "', "\\", "{}", ""]
+BRACKETING = [
+    "printf '<%s>' {}",
+    "printf '<%s>'",
+    "printf '<%s>' '{}'",
+    'printf %s "<{}>"',
+    "printf '<%s>' {} | cat",
+    "printf %s '<{}>' | cat",
+    'printf %s "<{}>" && true',
+    "true; printf '<%s>'",
+    "printf %s \"$(printf '<%s>' {})\"",
+    'printf %s "$(printf %s "<{}>")"',
+    "printf %s \"`printf '<%s>' {}`\"",
+    "(printf %s \\<{}\\>)",
+    "A={} sh -c 'printf %s \"<$A>\"'",
+    "builtin printf '<%s>' {}",
+    "sh -c 'printf \"<%s>\" {}'",
+    "env A=1 /bin/bash -o pipefail -ec 'printf %s \"<{}>\"'",
+    "sh -c 'printf %s \"<$1>\"' sh {}",
+]
+
+
+def run(text, item, placeholder="{}"):
+    return parse_command(text, placeholder)(item)
+
+
+@pytest.mark.parametrize("text", BRACKETING)
+def test_an_item_is_one_argument_wherever_it_stands(here, text):
+    (here / "bait").touch()
+    assert [run(text, item)[0].decode() for item in HOSTILE] == [f"<{item}>" for item in HOSTILE]
+    assert [path.name for path in here.iterdir()] == ["bait"]
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(BRACKETING), st.text(" \t\n'\"\\$`(){}[]*?~#&|;<>=!-aé"))
+def test_any_item_comes_through_unchanged(text, item):
+    assert run(text, item) == (f"<{item}>".encode(), b"")
+
+
+@pytest.mark.parametrize("text", ["sh -c 'echo {}' | cat", 'true|bash -c "echo {}"'])
+def test_an_item_that_would_be_code_is_refused(text):
+    with pytest.raises(ConfigError, match="shell code of each item"):
+        parse_command(text, "{}")
+
+
+def test_arithmetic_takes_only_numbers(here):
+    assert run("echo $(( ({} + 1) * 2 )) {}", "20")[0] == b"42 20\n"
+    with pytest.raises(ValueError, match="no whole number"):
+        run("echo $(( {} ))", "a[$(touch x)]")
+    assert list(here.iterdir()) == []
+
+
+def test_an_item_may_name_the_output_file(here):
+    run("echo {} > {}.txt", "a b")
+    assert (here / "a b.txt").read_text() == "a b\n"
+
+
+def test_another_placeholder_frees_the_braces():
+    assert run("echo {} @@", "a", "@@")[0] == b"{} a\n"
+
+
+def test_a_script_needs_no_interpreter_line(here):
+    (here / "script").write_text('echo "[$1]"')
+    (here / "script").chmod(0o700)
+    assert run("./script {}", "a b")[0] == b"[a b]\n"
+
+
+def test_large_outputs_on_both_streams_are_whole():
+    text = "head -c {} /dev/zero >&2; head -c {} /dev/zero; echo end > /dev/stderr"
+    assert run(text, "3000000") == (bytes(3_000_000), bytes(3_000_000) + b"end\n")
+
+
+def test_a_pipeline_ends_quietly_when_its_reader_does():
+    assert run("yes {} | head -1", "a") == (b"a\n", b"")
+
+
+@pytest.mark.parametrize(
+    ("text", "ending", "said"),
+    [
+        ("echo why >&2; exit {}", "exit status 9", b"why"),
+        ("no-such-program {}", "exit status 127", b"no-such-program: command not found"),
+        ("kill -{} $$", "killed by SIGKILL", b""),
+    ],
+)
+def test_a_failure_keeps_its_status_and_output(text, ending, said):
+    with pytest.raises(CommandFailed) as caught:
+        run(text, "9")
+    failure = pickle.loads(pickle.dumps(caught.value))
+    assert failure.ending == ending
+    assert said in failure.stderr
+    assert isinstance(failure, MemoryError) == ("SIGKILL" in ending)
