@@ -18,20 +18,24 @@ _JOBQUEUE = {
     "job_script_epilogue": "Set a shell `trap` for EXIT in `prologue`.",
     "log_directory": "Use `log_dir`.",
     "shared_temp_directory": "Use `shared_dir`.",
-    "local_directory": "Workers use the job's scratch folder; set TMPDIR in `env` to move it.",
+    "local_directory": (
+        "Workers use the job's scratch folder. To move it, set TMPDIR in `env`, or "
+        "`local_directory` in a Cluster's `worker_options`."
+    ),
     "config_name": "Use `profile`.",
     "job_cls submit_command cancel_command cancel_command_extra": (
         "Pass an instance of your own Backend subclass as `backend`."
     ),
     "protocol": "Use `security`.",
-    "worker_command": "Use `python` to choose the interpreter.",
-    "worker_extra_args extra": "Workers follow `cpus` and `memory`; set DASK_ variables in `env`.",
+    "worker_command": "Use `python`, and `worker_class` in a Cluster's `worker_options`.",
+    "worker_extra_args extra": "Use a Cluster's `worker_options`; workers follow `cpus`.",
     "shebang": "Jobs run under bash; put set-up in `prologue`.",
     "memory_per_core_property_name": "Use `memory_resource` in `backend_options`.",
     "death_timeout": "Leave it out: workers exit by themselves when the driver is gone.",
     "nanny": "Leave it out: workers that die are replaced.",
     "lsf_units use_stdin": "Leave it out: the backend sees to it.",
     "scheduler_cls": "Leave it out; a Cluster takes `scheduler_options`.",
+    "dashboard_address": "It goes inside a Cluster's `scheduler_options`.",
     "silence_logs": "Set the levels of the `drmaapool` and `distributed` loggers.",
 }
 _DASK_DRMAA = {
@@ -44,6 +48,8 @@ _DASK_DRMAA = {
     "remoteCommand args": "Use `python` and `prologue`.",
     "preexec_commands script copy_script": "Use `prologue`.",
     "hostname ip": "Use `host`.",
+    "max_runtime": "Use `walltime`.",
+    "diagnostics_port": "Use `dashboard_address` in a Cluster's `scheduler_options`.",
     "scheduler_port": "Use `port`.",
     "memory_fraction default_memory": "Use `memory`, for one worker.",
     "cleanup_interval": "Leave it out: jobs that end are noticed.",
@@ -56,9 +62,15 @@ _SUBMITIT = {
     "cpus_per_task cpus_per_gpu": "Use `cpus`.",
     "gpus_per_node gpus_per_task num_gpus": "Use `gpus`.",
     "partition": "Use `queue`.",
+    "slurm_account": "Use `account`.",
+    "slurm_python": "Use `python`.",
     "tasks_per_node ntasks_per_node nodes": "Use `@resources(ranks=..., nodes=...)`.",
     "array_parallelism": "Use `processes`.",
-    "setup": "Use `prologue`.",
+    "setup local_setup": "Use `prologue`.",
+    "teardown": "Set a shell `trap` for EXIT in `prologue`.",
+    "srun_args use_srun": "A worker needs no srun; start ranks with `drmaapool.launch`.",
+    "visible_gpus": "Use `gpus`, and set CUDA_VISIBLE_DEVICES for the driver.",
+    "max_pickle_size_gb": "Leave it out: there is no such limit.",
     "additional_parameters constraint qos gres exclude exclusive nodelist comment dependency "
     "mail_type mail_user wckey": "Use `native`.",
     "max_num_timeout signal_delay_s": "Leave it out: jobs are replaced before their `walltime`.",
@@ -77,6 +89,7 @@ _GRIDMAP = {
     "par_env": "Use `parallel_environment` in `backend_options`.",
     "add_env copy_env": "Use `env`: workers have the driver's environment.",
     "interpreting_shell": "Jobs run under bash; put set-up in `prologue`.",
+    "validation_level os_distribution os_minor completion_mail": "Use `native`.",
     "quiet": "Use `progress`.",
 }
 _TOOLS = {

@@ -8,7 +8,7 @@ from collections import deque
 
 from distributed import Scheduler
 
-from drmaapool.options import Options
+from drmaapool.cluster.amounts import Amounts
 
 FIRST_GUESS = 32
 """The most workers asked for on the strength of tasks that have never been timed."""
@@ -24,7 +24,7 @@ class Adaptive:
 
     def __init__(
         self,
-        options: Options,
+        amounts: Amounts,
         minimum: int,
         maximum: float,
         target_duration: float | None,
@@ -32,8 +32,7 @@ class Adaptive:
     ) -> None:
         self.minimum = minimum
         self.maximum = maximum
-        self._per_job = options.workers_per_job
-        self._threads = options.cpus or 1
+        self._amounts = amounts
         self._target_duration = target_duration
         self._patience = patience
         self._peaks: deque[tuple[int, float]] = deque()
@@ -54,15 +53,13 @@ class Adaptive:
 
     def _bounds(self) -> tuple[int, float]:
         """The fewest and the most jobs."""
-        fewest = math.ceil(self.minimum / self._per_job)
-        if self.maximum in (0, math.inf):
-            return fewest, self.maximum
-        return fewest, max(1, fewest, self.maximum // self._per_job)
+        fewest = self._amounts.jobs_for(self.minimum)
+        return fewest, max(fewest, self._amounts.jobs_within(self.maximum))
 
     def _decide(self, scheduler: Scheduler, present: int, now: float) -> tuple[int, int]:
         """How many jobs to have now, and how many are worth keeping through a lull."""
         fewest, most = self._bounds()
-        want = int(min(most, max(fewest, math.ceil(self._workers(scheduler) / self._per_job))))
+        want = int(min(most, max(fewest, self._amounts.jobs_for(self._workers(scheduler)))))
         peaks = self._peaks
         if not peaks:
             peaks.append((int(min(most, present)), now))
@@ -80,6 +77,7 @@ class Adaptive:
         # With no workers dask answers in threads, and takes a task that it has never timed for
         # half a second. Finding out otherwise would cost a second wait in the queue.
         waiting = itertools.chain(scheduler.queued, scheduler.unrunnable)
-        sample = itertools.islice(waiting, FIRST_GUESS * self._threads)
+        threads = self._amounts.threads
+        sample = itertools.islice(waiting, FIRST_GUESS * threads)
         untimed = sum(task.prefix.duration_average < 0 for task in sample)
-        return math.ceil(max(estimate, untimed) / self._threads)
+        return math.ceil(max(estimate, untimed) / threads)

@@ -1,12 +1,14 @@
-"""A cluster's size, given in workers, jobs, cores or memory, as a number of workers."""
+"""A cluster's size in workers, jobs, cores or memory."""
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from fractions import Fraction
 from typing import Any
 
+from drmaapool.cluster.blueprint import Blueprint, shape_of
 from drmaapool.errors import ConfigError
 from drmaapool.options import Options
 from drmaapool.parsers import parse_count_or_zero
@@ -17,43 +19,88 @@ _UNITS = ("jobs", "cores", "memory")
 _BOUNDS = [f"{side}_{unit}" for side in ("minimum", "maximum") for unit in _UNITS]
 
 
-def _workers(options: Options, name: str, value: object) -> Fraction:
-    if name.endswith("memory"):
-        if options.memory is None:
-            raise ConfigError(
-                f"{name}={value!r} needs to know what one worker has. Give the Cluster `memory`."
-            )
-        return Fraction(0 if value == 0 else parse_size(value, name), options.memory)
-    count = Fraction(parse_count_or_zero(value, name))
-    if name.endswith("jobs"):
-        return count * options.workers_per_job
-    return count / (options.cpus or 1) if name.endswith("cores") else count
+def job_of(name: object, jobs: Container[str]) -> str:
+    """The id of the job that a worker of this name belongs to, if it is one of ``jobs``."""
+    return str(name) if str(name) in jobs else str(name).rpartition("-")[0]
 
 
-def at_least(options: Options, **given: object) -> int | None:
-    """The fewest workers that give all of the amounts; ``None`` if none is given."""
-    needs = [_workers(options, name, value) for name, value in given.items() if value is not None]
-    return math.ceil(max(needs)) if needs else None
+class Amounts:
+    """Converts between a cluster's units.
 
+    Attributes:
+        blueprint: Once it is there, it knows better: inside an allocation, jobs differ in size.
+        threads: One worker's.
+    """
 
-def between(
-    options: Options, minimum: object, maximum: object, bounds: Mapping[str, Any]
-) -> tuple[int | None, float | None]:
-    """Read the bounds of `Cluster.adapt`. One that is not given is ``None``."""
-    for name in bounds:
-        if name == "worker_key":
-            raise ConfigError("Leave `worker_key` out: the workers of a job always go together.")
-        if name not in _BOUNDS:
-            known = ["minimum", "maximum", *_BOUNDS, "target_duration", "interval", "wait_count"]
-            raise ConfigError(f"adapt has no `{name}`. {suggest(name, known, 'keywords')}")
-    lower = {name: value for name, value in bounds.items() if name.startswith("minimum")}
-    fewest = at_least(options, minimum=minimum, **lower)
-    limits: list[float] = []
-    for name, value in {"maximum": maximum, **bounds}.items():
-        if name.startswith("maximum") and value is not None:
-            workers = None if value == math.inf else _workers(options, name, value)
-            limits.append(math.inf if workers is None else int(workers) or math.ceil(workers))
-    most = min(limits, default=None)
-    if fewest is not None and most is not None and fewest > most:
-        raise ConfigError(f"The minimum of {fewest} workers is more than the maximum of {most}.")
-    return fewest, most
+    def __init__(self, options: Options) -> None:
+        self.blueprint: Blueprint | None = None
+        self.threads = options.cpus or 1
+        self._options = options
+        self._shape = shape_of(options.needs)
+
+    def jobs_for(self, workers: int) -> int:
+        """The fewest jobs that hold so many workers."""
+        if self.blueprint:
+            return self.blueprint.jobs_for(self._shape, workers)
+        return math.ceil(workers / self._options.workers_per_job)
+
+    def jobs_within(self, workers: float) -> float:
+        """The most jobs that hold no more than so many workers; but one, if any is allowed."""
+        if workers in (0, math.inf):
+            return workers
+        jobs = self.jobs_for(int(workers))
+        return max(1, jobs - (self.workers_in(jobs) > workers))
+
+    def workers_in(self, jobs: int) -> int:
+        if self.blueprint and (room := self.blueprint.room):
+            return bisect.bisect_right(range(room + 1), jobs, key=self.jobs_for) - 1
+        return jobs * self._options.workers_per_job
+
+    def at_least(self, **given: object) -> int | None:
+        """The fewest workers that give all of the amounts; ``None`` if none is given."""
+        needs = [self._workers(name, value) for name, value in given.items() if value is not None]
+        return math.ceil(max(needs)) if needs else None
+
+    def between(
+        self, minimum: object, maximum: object, bounds: Mapping[str, Any]
+    ) -> tuple[int | None, float | None]:
+        """Read the bounds of `Cluster.adapt` as workers. One that is not given is ``None``."""
+        for name in bounds:
+            if name == "worker_key":
+                raise ConfigError("Leave `worker_key` out: a job's workers always go together.")
+            if name not in _BOUNDS:
+                known = [
+                    "minimum",
+                    "maximum",
+                    *_BOUNDS,
+                    "target_duration",
+                    "interval",
+                    "wait_count",
+                ]
+                raise ConfigError(f"adapt has no `{name}`. {suggest(name, known, 'keywords')}")
+        lower = {name: value for name, value in bounds.items() if name.startswith("minimum")}
+        fewest = self.at_least(minimum=minimum, **lower)
+        upper = {"maximum": maximum, **{k: v for k, v in bounds.items() if k not in lower}}
+        most = min((self._at_most(k, v) for k, v in upper.items() if v is not None), default=None)
+        if fewest is not None and most is not None and fewest > most:
+            raise ConfigError(f"A minimum of {fewest} workers is more than the maximum of {most}.")
+        return fewest, most
+
+    def _at_most(self, name: str, value: object) -> float:
+        if value == math.inf:
+            return math.inf
+        workers = self._workers(name, value)
+        return math.floor(workers) or math.ceil(workers)
+
+    def _workers(self, name: str, value: object) -> Fraction:
+        if name.endswith("memory"):
+            if self._options.memory is None:
+                raise ConfigError(
+                    f"{name}={value!r} needs to know what one worker has. "
+                    "Give the Cluster `memory`."
+                )
+            return Fraction(0 if value == 0 else parse_size(value, name), self._options.memory)
+        count = parse_count_or_zero(value, name)
+        if name.endswith("jobs"):
+            return Fraction(self.workers_in(count))
+        return Fraction(count, self.threads if name.endswith("cores") else 1)

@@ -19,12 +19,12 @@ from distributed.deploy import Cluster as DaskCluster
 from distributed.utils import Log, Logs
 
 from drmaapool.cluster import connection
+from drmaapool.cluster.amounts import job_of
 from drmaapool.cluster.dashboard import Dashboard
 from drmaapool.cluster.fleet import Fleet
 from drmaapool.cluster.hub import Hub, Listener
 from drmaapool.cluster.job import Job
-from drmaapool.cluster.scaling import job_of
-from drmaapool.cluster.scheduler import hush, start_scheduler
+from drmaapool.cluster.scheduler import hush, restore_dask_defaults, start_scheduler
 from drmaapool.cluster.waiting import QUIET_SECONDS, WaitTimeout
 from drmaapool.worker.spec import Contact
 
@@ -68,8 +68,9 @@ class BaseCluster(DaskCluster):
         self._log_level = log_level
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
+        restore_dask_defaults()
         if not asynchronous:
-            self._fleet = open_fleet()
+            self._adopt(open_fleet())
         name = self._fleet.name if self._has_fleet else None
         super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)
         hush.add(log_level)
@@ -81,6 +82,9 @@ class BaseCluster(DaskCluster):
             except BaseException:
                 self.close()
                 raise
+
+    def _adopt(self, fleet: Fleet) -> None:
+        self._fleet = fleet
 
     @property
     def _has_fleet(self) -> bool:
@@ -114,11 +118,7 @@ class BaseCluster(DaskCluster):
     def job_script(self) -> str:
         """The script that each job runs, headed by how it is submitted."""
         self._require_running()
-        fleet = self._fleet
-        first, rest = fleet.blueprint.script(fleet.shape).split("\n", 1)
-        plan = fleet.plan()
-        how = plan.text.replace("\n", "\n# ")
-        return f"{first}\n# Submitted through {plan.route}: {how}\n{rest}"
+        return self._fleet.job_script()
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait until so many workers have connected.
@@ -160,7 +160,7 @@ class BaseCluster(DaskCluster):
         reasons = [job.reason for job in self.jobs() if job.state == "pending" and job.reason]
         if reasons and not text.endswith(")"):
             text += f" ({reasons[0]})"
-        asked = jobs_asked * self._fleet.options.workers_per_job
+        asked = jobs_asked * self._fleet.blueprint.workers_per_job(self._fleet.shape)
         if asked < n_workers:
             return f"{text}. Only {asked} are asked for: call `scale({n_workers})`."
         return f"{text}."
@@ -196,10 +196,10 @@ class BaseCluster(DaskCluster):
         jobs = [job.id for job in self.jobs() if job.started or job.host] if workers else []
         if workers is True or not jobs:
             return jobs
-        known, per_job = self.scheduler.workers, self._fleet.options.workers_per_job
+        known = self.scheduler.workers
         asked = [workers] if isinstance(workers, str) else workers
         names = {str(known[each].name) if each in known else each for each in asked}
-        names |= {job_of(name, per_job) for name in names}
+        names |= {job_of(name, jobs) for name in names}
         return [job for job in jobs if job in names]
 
     def _read_logs(self, cluster: bool, scheduler: str | None, jobs: list[str]) -> Logs:
@@ -256,7 +256,7 @@ class BaseCluster(DaskCluster):
     async def _start(self) -> None:
         self.status = Status.starting
         if not self._has_fleet:
-            self._fleet = await asyncio.to_thread(self._open)
+            self._adopt(await asyncio.to_thread(self._open))
         self._hub = Hub(self._fleet, self._listener)
         self.scheduler, self._contact = await start_scheduler(
             self._fleet, self._hub, self._scheduler_options

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
-import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from distributed.core import Status
 from distributed.utils import NoOpAwaitable
 
-from drmaapool.cluster import amounts
 from drmaapool.cluster.adapting import FIRST_GUESS, Adaptive
+from drmaapool.cluster.amounts import Amounts, job_of
 from drmaapool.cluster.base import BaseCluster
 from drmaapool.cluster.dask_options import check_worker_options, split_scheduler_options
 from drmaapool.cluster.fleet import Fleet
-from drmaapool.cluster.scaling import Goal, Scaler, job_of
+from drmaapool.cluster.scaling import Goal, Scaler
 from drmaapool.errors import ConfigError
 from drmaapool.options import load_options
 from drmaapool.parsers import parse_count, parse_count_or_zero
@@ -34,7 +34,7 @@ class Cluster(BaseCluster):
     """A dask cluster whose workers are batch jobs.
 
     Args:
-        n_workers: How many workers to start with.
+        n_workers: How many workers to start with. Inside an allocation, 0 is all that fit.
         asynchronous: Whether to run on the caller's event loop. Await the cluster to start it.
         loop: The Tornado loop to run on.
         scheduler_options: Arguments for dask's ``Scheduler``.
@@ -56,12 +56,14 @@ class Cluster(BaseCluster):
         **options: Unpack[ClusterOptions],
     ) -> None:
         scheduler_options, given = split_scheduler_options(scheduler_options, options)
-        self._worker_options = check_worker_options(worker_options)
+        worker_options = check_worker_options(worker_options)
         self._options = load_options(given, for_pool=False)
-        self._goal = Goal(self._jobs_for(parse_count_or_zero(n_workers, "n_workers")))
+        self._amounts = Amounts(self._options)
+        self._first_size = parse_count_or_zero(n_workers, "n_workers") or None
+        self._goal = Goal(self._amounts.jobs_for(self._first_size or 0))
         self._adapt_settings: dict[str, Any] = {}
         super().__init__(
-            self._open_fleet,
+            lambda: Fleet(self._options, "cluster", worker_options),
             listener=None,
             scheduler_options=scheduler_options,
             log_level=logging.ERROR,
@@ -80,7 +82,7 @@ class Cluster(BaseCluster):
 
         This ends `adapt`. It acts at once, whether or not the result is awaited.
         """
-        workers = amounts.at_least(self._options, n=n, jobs=jobs, cores=cores, memory=memory)
+        workers = self._amounts.at_least(n=n, jobs=jobs, cores=cores, memory=memory)
         if workers is None:
             raise ConfigError("scale needs a number of workers, or `jobs`, `cores` or `memory`.")
         if workers or self.status not in (Status.closing, Status.closed):
@@ -88,7 +90,7 @@ class Cluster(BaseCluster):
                 # One of dask's own Adaptive classes works by calling this method.
                 if isinstance(self._adaptive, Adaptive):
                     self._stop_adapting()
-                goal.jobs = self._jobs_for(workers)
+                self._first_size, goal.jobs = workers, self._amounts.jobs_for(workers)
         return NoOpAwaitable() if self.asynchronous else None
 
     def adapt(  # type: ignore[override]
@@ -116,7 +118,7 @@ class Cluster(BaseCluster):
         if "Adaptive" in bounds:
             given = {"minimum": minimum, "maximum": maximum, "wait_count": wait_count, **timing}
             return self._adapt_with(**bounds, **{k: v for k, v in given.items() if v is not None})
-        fewest, most = amounts.between(self._options, minimum, maximum, bounds)
+        fewest, most = self._amounts.between(minimum, maximum, bounds)
         settings = dict(self._adapt_settings)
         settings |= {k: parse_timeout(v, k) for k, v in timing.items() if v is not None}
         if wait_count is not None:
@@ -128,10 +130,11 @@ class Cluster(BaseCluster):
         patience = self._options.idle_timeout
         if "wait_count" in settings:
             patience = settings["wait_count"] * settings.get("interval", 1.0)
-        adaptive = Adaptive(self._options, fewest, most, settings.get("target_duration"), patience)
+        adaptive = Adaptive(self._amounts, fewest, most, settings.get("target_duration"), patience)
         with self._new_goal() as goal:
             self._stop_adapting()
             self._adaptive = goal.adaptive = adaptive
+            self._first_size = fewest
             self._adapt_settings = {**settings, "minimum": fewest, "maximum": most}
             fewest_jobs, most_jobs = adaptive._bounds()
             goal.jobs = int(min(most_jobs, max(fewest_jobs, goal.jobs)))
@@ -139,9 +142,9 @@ class Cluster(BaseCluster):
 
     def scale_down(self, workers: Iterable[str]) -> Any:
         """Let go of the jobs that these workers, given by name, belong to."""
-        jobs = {job_of(name, self._options.workers_per_job) for name in workers}
         with self._new_goal() as goal:
-            jobs = jobs.intersection(self._active_jobs()) - goal.unwanted
+            active = self._active_jobs().keys() - goal.unwanted
+            jobs = {job_of(name, active) for name in workers} & active
             goal.jobs = max(0, goal.jobs - len(jobs))
             goal.unwanted |= jobs
         return NoOpAwaitable() if self.asynchronous else None
@@ -149,10 +152,10 @@ class Cluster(BaseCluster):
     @property
     def workers(self) -> dict[str, str | None]:
         """The job of each worker that is wanted, by name; ``None`` until it is submitted."""
-        size = self._goal.jobs
-        jobs = [job for job in self._active_jobs() if job not in self._goal.unwanted][:size]
-        workers: dict[str, str | None] = dict(self._names(jobs))
-        missing = (size - len(jobs)) * self._options.workers_per_job
+        goal = self._goal
+        jobs = [pair for pair in self._active_jobs().items() if pair[0] not in goal.unwanted]
+        workers: dict[str, str | None] = dict(self._names(dict(jobs[: goal.jobs])))
+        missing = self._amounts.workers_in(goal.jobs) - len(workers) if goal.jobs > len(jobs) else 0
         return workers | {f"unsubmitted-{index}": None for index in range(missing)}
 
     @property
@@ -160,26 +163,27 @@ class Cluster(BaseCluster):
         """The names of the workers whose jobs are queued or running."""
         return set(self._names(self._active_jobs()))
 
-    def _names(self, jobs: list[str]) -> dict[str, str]:
+    def _names(self, jobs: Mapping[str, int]) -> dict[str, str]:
         if not jobs:
             return {}
         spec = self._fleet.blueprint.spec(self._fleet.shape)
-        return {name: job for job in jobs for name in spec.worker_names(job)}
+        specs = {size: dataclasses.replace(spec, workers=size) for size in set(jobs.values())}
+        return {name: job for job, size in jobs.items() for name in specs[size].worker_names(job)}
 
-    def _active_jobs(self) -> list[str]:
-        """The jobs that count toward the cluster's size, those that run first."""
+    def _active_jobs(self) -> dict[str, int]:
+        """The jobs that count toward the cluster's size, and their own; those that run first."""
         if not self._has_fleet:
-            return []
+            return {}
         with self._fleet.reading() as ledger:
-            entries = ledger.active(self._fleet.shape)
-            return [entry.id for entry in sorted(entries, key=lambda e: e.phase != "connected")]
-
-    def _jobs_for(self, workers: int) -> int:
-        return math.ceil(workers / self._options.workers_per_job)
+            entries = sorted(ledger.active(self._fleet.shape), key=lambda e: e.phase != "connected")
+        return {entry.id: entry.workers for entry in entries}
 
     def _usual_maximum(self) -> int:
-        capacity = self._fleet.backend.capacity() if self._has_fleet else None
-        return max(1, capacity[0] // (self._options.cpus or 1)) if capacity else FIRST_GUESS
+        if not self._has_fleet:
+            return FIRST_GUESS
+        capacity = self._fleet.backend.capacity()
+        fitting = capacity and max(1, capacity[0] // self._amounts.threads)
+        return self._fleet.blueprint.room or fitting or FIRST_GUESS
 
     def _adapt_with(self, **arguments: Any) -> Any:
         with self._new_goal():
@@ -212,20 +216,22 @@ class Cluster(BaseCluster):
         if self._scaler is not None and self.loop is not None:
             self.loop.add_callback(self._scaler.wake)
 
-    def _open_fleet(self) -> Fleet:
-        fleet = Fleet(self._options, "cluster", self._worker_options)
+    def _adopt(self, fleet: Fleet) -> None:
+        super()._adopt(fleet)
+        self._amounts.blueprint = fleet.blueprint
+        size = fleet.blueprint.room if self._first_size is None else self._first_size
+        jobs = self._goal.jobs = self._amounts.jobs_for(size or 0)
         # The jobs queue while the scheduler starts.
         with fleet.changing() as ledger:
-            ledger.want(fleet.shape, self._goal.jobs, self._goal.jobs)
-        return fleet
+            ledger.want(fleet.shape, jobs, jobs)
 
     def _ready_workers(self) -> int:
         registered = min(len(self.scheduler.running), len(self.scheduler_info["workers"]))
         connected = super()._ready_workers()
         # Workers that the user started count too.
         with self._fleet.reading() as ledger:
-            per_job = self._options.workers_per_job
-            others = sum(job_of(w.name, per_job) not in ledger.jobs for w in self.scheduler.running)
+            jobs = ledger.jobs
+            others = sum(job_of(each.name, jobs) not in jobs for each in self.scheduler.running)
         return min(registered, connected + others)
 
     async def _start(self) -> None:

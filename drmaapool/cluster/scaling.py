@@ -14,6 +14,7 @@ from distributed import Scheduler
 
 from drmaapool.cluster import retiring
 from drmaapool.cluster.adapting import Adaptive
+from drmaapool.cluster.amounts import job_of
 from drmaapool.cluster.fleet import Fleet
 from drmaapool.cluster.hub import Hub
 from drmaapool.cluster.ledger import Ledger
@@ -38,11 +39,6 @@ class Goal:
     jobs: int = 0
     adaptive: Adaptive | None = None
     unwanted: set[str] = field(default_factory=set)
-
-
-def job_of(name: object, workers_per_job: int) -> str:
-    """The id of the job that a worker of this name belongs to."""
-    return str(name) if workers_per_job == 1 else str(name).rpartition("-")[0]
 
 
 class Scaler:
@@ -135,7 +131,7 @@ class Scaler:
     def _teams(self, ledger: Ledger) -> list[Team]:
         teams = {job: Team(e) for job, e in ledger.open.items() if e.phase == "connected"}
         for worker in self._scheduler.workers.values():
-            entry = ledger.jobs.get(job_of(worker.name, self._fleet.options.workers_per_job))
+            entry = ledger.jobs.get(job_of(worker.name, ledger.jobs))
             if entry is not None:
                 teams.setdefault(entry.id, Team(entry)).workers.append(worker)
         return list(teams.values())
@@ -188,8 +184,8 @@ class Scaler:
             )
         if cut_short and (lost := team.unique_results()):
             journal.warning(
-                f"Job {job} reached its walltime before another could take over {lost} results. "
-                "dask computes them again, but data that was scattered is lost."
+                f"Job {job} reached its walltime before another could take over {lost} of its "
+                "results. dask computes them again, but data that was scattered is lost."
             )
         self._hub.dismiss(job, reason)
         self._spawn(retiring.remove(self._scheduler, team, blame=bool(long)))

@@ -33,6 +33,13 @@ _CONFIG = {
 }
 
 
+def restore_dask_defaults() -> None:
+    """Undo what leaving a `dask.config.set` block does if distributed was first imported in it."""
+    if dask.config.get("distributed.admin.log-length", None) is None:
+        for defaults in dask.config.defaults:
+            dask.config.update(dask.config.config, defaults, priority="old")
+
+
 async def start_scheduler(
     fleet: Fleet, hub: Hub, options: Mapping[str, Any]
 ) -> tuple[Scheduler, Contact]:
