@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, cast, overload
 
 from drmaapool.errors import ConfigError
-from drmaapool.parsers import parse_count, parse_count_or_zero, parse_text
+from drmaapool.parsers import parse_count, parse_count_or_zero, parse_pairs, parse_text
 from drmaapool.spelling import suggest
 from drmaapool.units import Duration, Size, parse_duration, parse_size
 
@@ -77,7 +77,7 @@ class Resources:
             ("queue", queue, parse_text),
             ("ranks", ranks, parse_count),
             ("nodes", nodes, parse_count),
-            ("launcher", launcher, _parse_launcher),
+            ("launcher", launcher, parse_launcher),
         ):
             object.__setattr__(self, name, None if value is None else parse(value, name))
         if self.nodes and not self.ranks:
@@ -233,7 +233,14 @@ def _stated(needs: Resources | None) -> dict[str, Any]:
     return {name: value for name, value in vars(needs).items() if value is not None}
 
 
-def _parse_launcher(value: object, option: str) -> Resources:
+def parse_launcher(value: object, option: str) -> Resources:
+    """A launcher's needs, also written as a mapping or as ``"cpus=1 memory=4GB"``."""
+    if isinstance(value, Mapping) or (isinstance(value, str) and "=" in value):
+        pairs: dict[str, Any] = parse_pairs(value, option)
+        known = ("cpus", "memory", "gpus")
+        for name in pairs.keys() - set(known):
+            raise ConfigError(f"{option} has no `{name}`. {suggest(name, known, 'fields')}")
+        value = Resources(**pairs)
     if not isinstance(value, Resources):
         raise ConfigError(f"{option}={value!r} must be a Resources, like Resources(cpus=1).")
     if value.ranks or value.launcher:

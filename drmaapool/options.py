@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from drmaapool import parsers
 from drmaapool.config import read_config
 from drmaapool.errors import ConfigError
-from drmaapool.needs import Resources
+from drmaapool.needs import Resources, parse_launcher
 from drmaapool.settings import Setting, plain, section, spelt_in
 from drmaapool.spelling import closest, other_tools_advice, suggest
 from drmaapool.units import Duration, Size, parse_duration, parse_size, parse_timeout
@@ -95,6 +95,11 @@ class Options:
     )
     workers_per_job: int = _option(
         OptionSpec(parsers.parse_count, "N", "How many workers share one job."), 1
+    )
+    launcher: Resources | None = _option(
+        OptionSpec(
+            parse_launcher, "NEEDS", "What the driver keeps of an allocation, such as cpus=1."
+        )
     )
     native: tuple[str, ...] = _option(
         OptionSpec(
@@ -191,6 +196,7 @@ class ClusterOptions(TypedDict, total=False):
     account: str | None
     name: str | None
     workers_per_job: int | None
+    launcher: Resources | None
     native: str | Sequence[str] | None
     backend_options: Mapping[str, str] | None
     prologue: str | Sequence[str] | None

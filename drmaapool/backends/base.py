@@ -10,10 +10,12 @@ from drmaapool.backends.values import (
     JobInfo,
     JobRequest,
     JobStatus,
+    Node,
     Output,
     Run,
     Unavailable,
 )
+from drmaapool.errors import ConfigError
 
 
 class Backend:
@@ -34,7 +36,7 @@ class Backend:
     can_exclude_hosts: ClassVar[bool] = False
     """Whether ``exclude_hosts`` reaches the batch system."""
 
-    on_this_machine: ClassVar[bool] = False
+    on_this_machine: bool = False
     """Whether jobs share the driver's machine, so that the driver listens on loopback only."""
 
     common_variables: ClassVar[frozenset[str]] = frozenset()
@@ -122,6 +124,28 @@ class Backend:
     def queues(self, run: Run) -> list[str]:
         """The names of the site's queues."""
         return []
+
+    # Inside a job.
+
+    def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
+        """The words that, put before a command, run it once on a node of the job of ``environ``.
+
+        The command must get all that the job has there. No words: it runs right here.
+        """
+        job = self.job_info(environ)
+        if job and (node.host == job.host or job.hosts == (node.host,)):
+            return []
+        raise ConfigError(
+            f"The backend {self.name} cannot start a process on {node.host}: "
+            "it has no node_command()."
+        )
+
+    def room_for_ranks(self, environ: Mapping[str, str], cpus: int) -> dict[str, int]:
+        """How many ranks of ``cpus`` CPUs each node of the job of ``environ`` has room for."""
+        job = self.job_info(environ)
+        if not (job and job.hosts and job.cpus_per_host):
+            return {}
+        return {host: n // cpus for host, n in zip(job.hosts, job.cpus_per_host, strict=True)}
 
     # The DRMAA route.
 

@@ -25,12 +25,17 @@ def job_info(environ: Mapping[str, str] | None = None) -> JobInfo | None:
     Args:
         environ: The variables to read, if not ``os.environ``.
     """
-    environ = dict(os.environ if environ is None else environ)
+    found = current_job(dict(os.environ if environ is None else environ))
+    return found[1] if found else None
+
+
+def current_job(environ: Mapping[str, str]) -> tuple[Backend, JobInfo] | None:
+    """The job that ``environ`` belongs to, and its batch system."""
     jobs = [(b, info) for b in every_backend().values() if (info := b.job_info(environ))]
     if len(jobs) > 1:
         # A job inherits the variables of the job that submitted it.
-        return max(jobs, key=lambda job: job[0].job_likelihood(environ))[1]
-    return jobs[0][1] if jobs else None
+        return max(jobs, key=lambda job: job[0].job_likelihood(environ))
+    return jobs[0] if jobs else None
 
 
 def portable_environment(environ: Mapping[str, str], backend: Backend) -> dict[str, str]:

@@ -22,7 +22,7 @@ from drmaapool.backends.spelling import (
     script_tag,
     words,
 )
-from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import (
     file_likelihood,
     file_lines,
@@ -193,6 +193,9 @@ class Lsf(Backend):
         if output.status:
             raise unavailable("bqueues", output)
         return re.findall(r"^(\S+)", output.stdout, re.M)[1:]
+
+    def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
+        return ["blaunch", "-n", "-no-shell", node.host]
 
     def _generated(self, request: JobRequest, own_requirements: str) -> list[Option]:
         name = self.job_name(request.name)

@@ -23,6 +23,7 @@ _BUILT_IN = {
     "pbs": "Pbs",
     "lsf": "Lsf",
     "local": "Local",
+    "allocation": "Allocation",
 }
 
 
@@ -47,6 +48,8 @@ def every_backend() -> dict[str, Backend]:
     """Every backend that loads, by name. Installed ones come first, so that they win ties."""
     backends = {}
     for name in (*_entry_points(), *_BUILT_IN):
+        if name == "allocation":
+            continue  # It is no batch system, and is used only where it is named.
         try:
             backends[name] = named(name)
         except ConfigError as error:

@@ -25,7 +25,7 @@ from drmaapool.backends.spelling import (
     user_name,
     words,
 )
-from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import (
     file_likelihood,
     file_lines,
@@ -224,6 +224,22 @@ class GridEngine(Backend):
 
     def queues(self, run: Run) -> list[str]:
         return self._site.queues(run)
+
+    def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
+        job, name = self.job_info(environ), environ.get("PE")
+        settings = self._site.settings_of(run, name) if name else {}
+        controlled = settings.get("control_slaves")
+        if job and node.host == job.host:
+            # The job's own script may hold the only slot that a task could have.
+            spare = node.cpus > 1 or settings.get("job_is_first_task") == "FALSE"
+            if controlled != "TRUE" or not spare:
+                return []
+        elif controlled == "FALSE":
+            raise ConfigError(
+                f"The parallel environment {name} has control_slaves FALSE, so `qrsh -inherit` "
+                f"cannot start a process on {node.host}. Use one that has it TRUE."
+            )
+        return ["qrsh", "-inherit", "-nostdin", "-noshell", node.host]
 
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         pattern = r"\b(SGE|GE|UGE|AGE|OGS|OCS|GCS|Grid Engine)\b"

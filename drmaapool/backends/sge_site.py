@@ -88,10 +88,14 @@ class Site:
                 names = [name for name in names if name in offered]
         usual = [name for name in _ONE_NODE_NAMES if name in names]
         for name in dict.fromkeys(usual + names):
-            rule = re.search(r"^allocation_rule\s+(\S+)", self._ask(run, "-sp", name), re.M)
-            if rule and rule[1] == wanted:
+            if self.settings_of(run, name).get("allocation_rule") == wanted:
                 return name
         return None
+
+    def settings_of(self, run: Run, parallel_environment: str) -> dict[str, str]:
+        return dict(
+            re.findall(r"^(\w+)\s+(\S+)", self._ask(run, "-sp", parallel_environment), re.M)
+        )
 
     def queues(self, run: Run) -> list[str]:
         return self._ask(run, "-sql").split()

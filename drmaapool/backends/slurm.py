@@ -23,7 +23,7 @@ from drmaapool.backends.spelling import (
     read_clock,
     script_tag,
 )
-from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import is_ancestor, natural, positive, visible_gpus, with_ranks
 
 _CONFIGURATIONS = (
@@ -43,6 +43,12 @@ _FILTERS = {
     "squeue": ("ACCOUNT", "LICENSES", "NAMES", "PARTITION", "QOS"),
     "scancel": ("ACCOUNT", "BATCH", "INTERACTIVE", "NAME", "PARTITION", "QOS", "STATE", "WCKEY"),
 }
+# The job's own options, which srun would take for a step's and find at odds with one task.
+_STEP_DEFAULTS = (
+    *("CPUS_PER_GPU", "CPUS_PER_TASK", "DISTRIBUTION", "GPUS", "GPUS_PER_TASK", "GPU_BIND"),
+    *("MEM_PER_CPU", "MEM_PER_GPU", "NTASKS_PER_CORE", "NTASKS_PER_GPU", "NTASKS_PER_NODE"),
+    *("NTASKS_PER_SOCKET", "TRES_BIND", "TRES_PER_TASK"),
+)
 
 _STATES = {
     **dict.fromkeys(
@@ -285,6 +291,15 @@ class Slurm(Backend):
         if output.status:
             raise unavailable("sinfo", output)
         return list(dict.fromkeys(output.stdout.split()))
+
+    def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
+        unset = [f"-uSLURM_{name}" for name in _STEP_DEFAULTS if f"SLURM_{name}" in environ]
+        return [
+            # As a variable, since releases before 20.11 overlap anyway and refuse --overlap.
+            *("/usr/bin/env", *unset, "SLURM_OVERLAP=1", "srun", "--nodes=1", "--ntasks=1"),
+            *(f"--nodelist={node.host}", f"--cpus-per-task={node.cpus}", "--mem=0"),
+            *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--job-name=drmaapool"),
+        ]
 
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         return "slurm" in f"{drms_info} {implementation}".lower()

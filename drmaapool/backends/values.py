@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 State = Literal["pending", "running", "done", "failed", "cancelled", "unknown"]
 
@@ -59,6 +59,30 @@ class JobInfo:
 
 
 @dataclass(frozen=True)
+class Node:
+    """What a job has on one node. An amount that is not known is ``None``."""
+
+    host: str
+    cpus: int
+    memory: int | None = None
+    gpus: int | None = None
+
+
+class Share(NamedTuple):
+    """The part of an allocation that one of a pool's jobs takes.
+
+    Attributes:
+        hosts: Its nodes. It runs on the first.
+        workers: How many workers it has.
+        ranks: How many ranks go on each of ``hosts``, if there are several.
+    """
+
+    hosts: tuple[str, ...]
+    workers: int
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class JobRequest:
     """One submission: ``count`` equal jobs that each run ``script``.
 
@@ -79,6 +103,7 @@ class JobRequest:
         exclude_hosts: Nodes to stay off, where the batch system can say so.
         native: The user's own submit options, as words. They replace those that clash.
         options: The user's ``backend_options``.
+        shares: Inside an allocation, the places that the jobs may take.
     """
 
     name: str
@@ -96,6 +121,7 @@ class JobRequest:
     exclude_hosts: tuple[str, ...] = ()
     native: tuple[str, ...] = ()
     options: Mapping[str, str] = field(default_factory=dict)
+    shares: tuple[Share, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ drmaapool_job="{job_id}"
 drmaapool_record="$drmaapool_folder/{records}/$drmaapool_job"
 umask {umask:03o}
 echo "{host}" > "$drmaapool_record"
-trap 'echo $? >> "$drmaapool_record"' EXIT
-exec < /dev/null >> {logs}/"$drmaapool_job".log 2>&1 || exit
+trap 'echo $? 2> /dev/null >> "$drmaapool_record"' EXIT
+exec < /dev/null >> {logs}/{log_name} 2>&1 || exit
 
 (
 . "$drmaapool_folder/{driver_variables}" || exit
@@ -65,6 +65,7 @@ def job_script(
     umask: int,
     prologue: Sequence[str],
     command: Sequence[str],
+    log_name: str | None = None,
 ) -> str:
     """The script of a job that runs ``command``, with the job's age in seconds appended."""
     return _TEMPLATE.format(
@@ -74,6 +75,7 @@ def job_script(
         records=RECORDS,
         umask=umask,
         logs=quote(logs),
+        log_name=quote(log_name) if log_name else '"$drmaapool_job".log',
         driver_variables=DRIVER_VARIABLES,
         user_variables=USER_VARIABLES,
         thread_variables=" ".join(THREAD_VARIABLES),

@@ -2,7 +2,7 @@
 
 driver                 helper process                      library process
 Submitter  <------->   helper -> custody -> router
-                                     commands | spawn | session  <------->  libdrmaa
+                             commands | spawn | steps | session  <------->  libdrmaa
 """
 
 from drmaapool.submit.submitter import Submitter

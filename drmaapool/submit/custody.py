@@ -102,6 +102,10 @@ class Custody:
             self._save()
             self._changed.notify_all()
 
+    def disown(self, ids: list[str]) -> None:
+        self._router.disown(ids)
+        self.forget(ids)
+
     def keep(self, path: str) -> None:
         with self._changed:
             self._discard = [other for other in self._discard if other != path]

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from drmaapool.backends.allocation import Allocation
 from drmaapool.backends.values import ArrayTooLarge, QueueFull, Unavailable
 from drmaapool.errors import ConfigError, SubmitError
 from drmaapool.submit.child import Channel, connect_to_parent, when_parent_ends
@@ -16,6 +17,7 @@ from drmaapool.submit.custody import Custody
 from drmaapool.submit.queued import QueueRouter
 from drmaapool.submit.router import BrokenRouter, Router
 from drmaapool.submit.spawn import SpawnRouter
+from drmaapool.submit.steps import StepRouter
 from drmaapool.submit.values import Setup
 
 _EXPECTED = (ConfigError, SubmitError, QueueFull, ArrayTooLarge, Unavailable)
@@ -47,6 +49,8 @@ def main() -> None:
 def _router(setup: Setup) -> Router:
     try:
         backend = pickle.loads(setup.backend)
+        if isinstance(backend, Allocation):
+            return StepRouter(backend, setup)
         if SpawnRouter.suits(backend):
             return SpawnRouter(backend, setup)
         return QueueRouter(backend, setup)
@@ -66,6 +70,7 @@ def _serve(channel: Channel, custody: Custody, router: Router, closing: threadin
         "libraries": router.libraries,
         "cancel": custody.cancel,
         "forget": custody.forget,
+        "disown": custody.disown,
         "keep": custody.keep,
         "close": closing.set,
     }

@@ -59,6 +59,9 @@ class Router:
     def forget(self, ids: Iterable[str]) -> None:
         """Drop what is known of jobs that have ended. Must not block."""
 
+    def disown(self, ids: Iterable[str]) -> None:
+        """Leave jobs to run on after `close`. Must not block."""
+
     def memory(self) -> dict[str, Any]:
         """What the next helper would need in `restore`, as JSON data. Must not block."""
         return {}

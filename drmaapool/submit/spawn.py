@@ -7,9 +7,10 @@ import itertools
 import os
 import shlex
 import subprocess
+import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from drmaapool.backends.base import Backend
 from drmaapool.backends.shell import run_command
@@ -24,14 +25,26 @@ _JOB_ID = "DRMAAPOOL_JOB_ID"
 _ARRAY_INDEX = "DRMAAPOOL_ARRAY_INDEX"
 
 
+def spawned_jobs(script: str) -> list[str]:
+    """The ids of the jobs on this machine that run ``script``, whoever spawned them."""
+    return list(processes.leaders_running(script, _JOB_ID))
+
+
 class _Job:
     """A session of processes. ``child`` is its leader, unless an earlier helper started that."""
 
-    def __init__(self, pid: int, started: float | None, child: subprocess.Popen[bytes] | None):
+    def __init__(
+        self,
+        pid: int,
+        started: float | None,
+        child: subprocess.Popen[bytes] | None,
+        stderr: IO[bytes] | None = None,
+    ) -> None:
         self.pid = pid
         self.started = started
         self.status: JobStatus | None = JobStatus("running")
         self._child = child
+        self._stderr = stderr
         self._cancelled = False
         self._ending = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -56,16 +69,24 @@ class _Job:
             processes.wait_for(self.pid)
         cancelled = self._cancelled
         self.end()
+        said = ""
+        if self._stderr:
+            with self._stderr as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 500))
+                said = "; ".join(file.read().decode(errors="replace").strip().splitlines())
         if cancelled:
             self.status = JobStatus("cancelled", ended_by="cancel")
         elif code is None:
             self.status = None  # Only its parent could have learnt how it ended.
         else:
-            self.status = JobStatus("failed" if code else "done", describe_exit(code))
+            reason = describe_exit(code) + (f": {said}" if said else "")
+            self.status = JobStatus("failed" if code else "done", reason)
 
 
 class SpawnRouter(Router):
     """Runs `Backend.spawn_command`, each job in a session of its own."""
+
+    _id_variable = _JOB_ID
 
     def __init__(self, backend: Backend, setup: Setup) -> None:
         self._backend = backend
@@ -95,7 +116,7 @@ class SpawnRouter(Router):
                 job.cancel()
 
     def find(self, request: JobRequest) -> list[str]:
-        found = processes.leaders_running(request.script, _JOB_ID)
+        found = processes.leaders_running(request.script, self._id_variable)
         for key, pid in found.items():
             if key not in self._jobs:
                 self._jobs[key] = _Job(pid, processes.start_time(pid), None)
@@ -106,6 +127,10 @@ class SpawnRouter(Router):
             # A job may report its own end while some of its processes still run.
             if job := self._jobs.pop(key, None):
                 self._leaving = [one for one in (*self._leaving, job) if one.is_running()]
+
+    def disown(self, ids: Iterable[str]) -> None:
+        for key in ids:
+            self._jobs.pop(key, None)
 
     def memory(self) -> dict[str, Any]:
         return {"processes": {key: [job.pid, job.started] for key, job in dict(self._jobs).items()}}
@@ -135,7 +160,7 @@ class SpawnRouter(Router):
         return [self._backend.spawn_command(request, index) or [] for index in indices]
 
     def _spawn_all(self, commands: list[list[str]]) -> list[str]:
-        children: dict[str, subprocess.Popen[bytes]] = {}
+        jobs = {}
         for index, argv in enumerate(commands, 1):
             # Our own number keeps the ids of pools that are open together apart.
             key = f"{self._backend.name}-{os.getpid()}{next(self._serials):03}"
@@ -143,12 +168,21 @@ class SpawnRouter(Router):
             environ.pop(_ARRAY_INDEX, None)
             if len(commands) > 1:
                 environ[_ARRAY_INDEX] = str(index)
+            jobs[key] = argv, environ
+        return self._start(jobs)
+
+    def _start(self, jobs: Mapping[str, tuple[list[str], dict[str, str]]]) -> list[str]:
+        """Start each command in its environment, and return the ids of those that started."""
+        children: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        for key, (argv, environ) in jobs.items():
             try:
-                children[key] = subprocess.Popen(
+                # A launcher that cannot start the script says why only here.
+                stderr = tempfile.TemporaryFile()  # noqa: SIM115
+                child = subprocess.Popen(
                     argv,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
+                    stderr=stderr,
                     env=environ,
                     start_new_session=True,
                 )
@@ -156,6 +190,7 @@ class SpawnRouter(Router):
                 if children:
                     break
                 raise SubmitError(f"`{shlex.join(argv)}` could not start: {error}") from None
-        for key, child in children.items():
-            self._jobs[key] = _Job(child.pid, processes.start_time(child.pid), child)
+            children[key] = child, stderr
+        for key, (child, errors) in children.items():
+            self._jobs[key] = _Job(child.pid, processes.start_time(child.pid), child, errors)
         return list(children)

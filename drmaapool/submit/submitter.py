@@ -128,6 +128,13 @@ class Submitter:
                 self._unwanted -= jobs
                 self._tell("forget", sorted(jobs))
 
+    def disown(self, ids: Iterable[str]) -> None:
+        """Let jobs outlive this process. Raises `Unavailable`, and then they will not."""
+        jobs = sorted(ids)
+        self._ask("disown", jobs)
+        with self._lock:
+            self._held.difference_update(jobs)
+
     def keep(self, path: str) -> None:
         """Take a folder off ``discard``. Does not wait."""
         if self._is_driver():

@@ -7,6 +7,8 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from drmaapool.backends.allocation import STEP_VARIABLE, step_host
+
 START_FILE = "start.py"
 BACKEND_FILE = "backend.pickle"
 CONTACT_FILE = "contact.json"
@@ -31,11 +33,22 @@ class JobSpec:
     """The driver's variables whose names a shell cannot export."""
     worker_options: dict[str, Any] = field(default_factory=dict)
     """Arguments for dask's workers."""
+    launcher_cpus: int = 0
+    launcher_gpus: int = 0
+    """What the function that launches the ranks has to itself."""
+    driver_gpus: int = 0
+    """How many of this node's GPUs, from the first, belong to an allocation's driver."""
+    layout: dict[str, int] = field(default_factory=dict)
+    """How many ranks go on each node, where the driver decides that."""
+    by_host: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Inside an allocation, the fields that differ from node to node."""
 
     @classmethod
     def read(cls, path: str) -> JobSpec:
         with open(path, encoding="utf-8") as file:
-            return cls(**json.load(file))
+            fields = json.load(file)
+        host = step_host(os.environ.get(STEP_VARIABLE, ""))
+        return cls(**fields | fields["by_host"].get(host, {}))
 
     def text(self) -> str:
         return json.dumps(asdict(self))
