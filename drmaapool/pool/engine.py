@@ -19,23 +19,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from drmaapool.cluster.fleet import Fleet
-from drmaapool.errors import Error, ItemTimeout
+from drmaapool.errors import Error
 from drmaapool.needs import Resources
 from drmaapool.pool.callbacks import Callbacks
+from drmaapool.pool.hopeless import reject_doomed, reject_too_long
 from drmaapool.pool.hosts import HostHealth
 from drmaapool.pool.interrupts import interrupt_put_off
+from drmaapool.pool.loading import next_load
 from drmaapool.pool.placement import Placement
 from drmaapool.pool.progress import Progress
 from drmaapool.pool.report import Recorder
 from drmaapool.pool.seats import Flight, Post, Seat
-from drmaapool.pool.sizing import BATCH_BYTES
-from drmaapool.pool.spans import Span
 from drmaapool.pool.staffing import Staffing
 from drmaapool.pool.verdicts import Verdicts
 from drmaapool.pool.work import PackedFunction, Work
-from drmaapool.units import format_duration
 from drmaapool.worker.messages import Died, Frame, Overdue, Results, Returned
-from drmaapool.worker.packing import pack, size_of
 
 if TYPE_CHECKING:
     from drmaapool.pool.cluster import PoolCluster
@@ -257,7 +255,7 @@ class Engine:
                 if not flight.aborted and flight.work.unwanted(flight.span):
                     self._courier.abort(flight)
             self._place(self._courier, now)
-        self._give_up_on_doomed(now)
+        self._give_up_on_hopeless(now)
         waiting: Counter[Resources] = Counter()
         for work in self._works:
             waiting.update({shape: len(backlog) for shape, backlog in work.backlogs.items()})
@@ -315,38 +313,17 @@ class Engine:
         self, seat: Seat, work: Work, placement: Placement, courier: Courier, now: float
     ) -> bool:
         """Send the worker a batch of this work, if it has one that the worker may run."""
-        while (span := placement.take(work, seat)) is not None:
-            span = work.claim(span)
-            cargo = self._pack(work, seat.post.shape, span) if span else None
-            if cargo is not None:
-                flight = Flight(next(self._flight_ids), work, span, seat, now, seat.fresh(now))
-                courier.send(flight, *cargo, budget=work.sizer.budget(len(span)))
-                seat.flights.append(flight)
-                seat.used = True
-                self._flights[flight.id] = flight
-                return True
-        return False
+        load = next_load(work, seat, placement, self._verdicts)
+        if load is None:
+            return False
+        flight = Flight(next(self._flight_ids), work, load.span, seat, now, seat.fresh(now))
+        courier.send(flight, load.functions, load.frames, work.sizer.budget(flight.size))
+        seat.flights.append(flight)
+        seat.used = True
+        self._flights[flight.id] = flight
+        return True
 
-    def _pack(
-        self, work: Work, shape: Resources, span: Span
-    ) -> tuple[list[PackedFunction], list[Frame]] | None:
-        """Pickle a batch. If that fails or it is too large, put it back to be cut smaller."""
-        try:
-            functions, items = work.cargo(span)
-            frames = pack(items)
-        except BaseException as error:
-            if len(span) == 1:
-                self._verdicts.reject(work, span, error)
-            else:
-                work.put_back(shape, span.marked(cap=len(span) // 2))
-            return None
-        work.sizer.packed(len(span), size_of(frames))
-        if len(span) > 1 and size_of(frames) > 4 * BATCH_BYTES:
-            work.put_back(shape, span)
-            return None
-        return functions, frames
-
-    def _give_up_on_doomed(self, now: float) -> None:
+    def _give_up_on_hopeless(self, now: float) -> None:
         with self.fleet.reading() as ledger:
             doomed = {shape: d.error for shape, d in ledger.demands.items() if d.error}
         for shape, error in doomed.items():
@@ -355,29 +332,7 @@ class Engine:
             if waiting or not self.staffing.floor:
                 self.staffing.start_over(shape)
             for work in waiting:
-                if work.depends_on(shape):
-                    work.stop(copy.copy(error))
-                for span in work.backlogs.pop(shape).drain():
-                    self._reject_all(work, span, lambda _, error=error: copy.copy(error))  # type: ignore[misc]
+                reject_doomed(work, shape, error, self._verdicts)
         for post in self._posts.values():
             if post.too_short and post.seats[0].fresh(now):
-                self._reject_too_long(post, now)
-
-    def _reject_too_long(self, post: Post, now: float) -> None:
-        """Fail the items that declare more time than even this new job has."""
-        left, limit = post.entry.time_left(now), format_duration(post.entry.limit or 0)
-        for work in self._works:
-            backlog = work.backlogs[post.shape]
-            while span := backlog.take(len(backlog), lambda history: history.duration > left):
-                text = (
-                    f"cannot fit in a job. It needs {format_duration(span.history.duration)}, and "
-                    f"a new job has {left:.0f} s left of its walltime of {limit}. Raise `walltime`."
-                )
-                self._reject_all(work, span, lambda i, t=text: ItemTimeout(f"Item {i} {t}", i))  # type: ignore[misc]
-                post.too_short = False
-
-    def _reject_all(self, work: Work, span: Span, error_for: Callable[[int], Error]) -> None:
-        for at, index in enumerate(span.indices):
-            if work.over:
-                return
-            self._verdicts.reject(work, span.part(at, at + 1), error_for(index))
+                reject_too_long(self._works, post, now, self._verdicts)
