@@ -56,6 +56,8 @@ class HostHealth:
     def verdict(self, host: str, hosts: Collection[str]) -> str | None:
         """Why the host should be left out, if it should."""
         state = self._hosts[host]
+        if not (state.blames or state.streak):
+            return None
         others = [self._hosts[other] for other in hosts if other != host]
         if state.blames >= _BLAMES and others:
             return "items fail there that succeed elsewhere"

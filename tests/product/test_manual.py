@@ -22,7 +22,7 @@ def analyse(path):
 """
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(samples, PAGES)], ids=lambda page: page.name)
 def test_a_pages_samples_run(page, here, monkeypatch):
     monkeypatch.setenv("DRMAAPOOL_BACKEND", "local")
     monkeypatch.setenv("HOME", str(here))
