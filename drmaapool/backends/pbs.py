@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -60,6 +61,9 @@ class Pbs(PbsFamily):
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
         return file_likelihood(environ.get("PBS_NODEFILE"))
 
+    def room_for_ranks(self, environ: Mapping[str, str], cpus: int) -> dict[str, int]:
+        return tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         return "pbs" in drms_info.lower() and "torque" not in drms_info.lower()
 
@@ -70,6 +74,21 @@ class Pbs(PbsFamily):
         # -x cannot come first: where history is off, it hides even live jobs.
         records, finished = query(ids, run)
         return {**query(finished, run, "-x")[0], **records}
+
+    def _qdel_groups(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
+        # One job or range at a time. Given several, OpenPBS 23.06 passes over elements in silence,
+        # and its server can crash if one of them is a waiting element or has ended.
+        names: list[str] = []
+        arrays: dict[tuple[str, str], set[int]] = {}
+        for job in ids:
+            if element := re.fullmatch(r"(\d+)\[(\d+)\](.*)", job):
+                arrays.setdefault((element[1], element[3]), set()).add(int(element[2]))
+            else:
+                names.append(job)
+        for (number, server), indices in arrays.items():
+            names += [f"{number}[{span}]{server}" for span in _spans(indices)]
+        # From the last, so that a job that waits does not start in the slot just freed.
+        return ([name] for name in reversed(names))
 
     def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
         per_node = ranks_per_node(request)
@@ -103,3 +122,10 @@ class Pbs(PbsFamily):
         if (request.nodes or 1) > 1:
             resources.setdefault("place", "scatter")
         return resources
+
+
+def _spans(indices: set[int]) -> list[str]:
+    """Write ``{1, 2, 3, 7}`` as ``1-3`` and ``7``."""
+    firsts = sorted(index for index in indices if index - 1 not in indices)
+    lasts = sorted(index for index in indices if index + 1 not in indices)
+    return [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]

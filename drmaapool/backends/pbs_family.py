@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -25,8 +25,8 @@ from drmaapool.backends.spelling import (
     user_name,
     words,
 )
-from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Output, Run
-from drmaapool.backends.variables import natural, visible_gpus
+from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
+from drmaapool.backends.variables import file_lines, natural, visible_gpus
 
 Record = dict[str, str]
 """One job's attributes, by lower-case name."""
@@ -131,7 +131,7 @@ class PbsFamily(Backend):
         return statuses
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
-        for group in in_groups(ids):
+        for group in self._qdel_groups(ids):
             output = run(["qdel", *group])
             if output.status and not only_says(output.text, _ENDED):
                 raise unavailable("qdel", output)
@@ -164,6 +164,13 @@ class PbsFamily(Backend):
             raise unavailable("qstat", output)
         return re.findall(r"^Queue: (\S+)", output.stdout, re.M)
 
+    def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
+        # Both know a node by its line in the node file. Only Torque's pbsdsh also takes a name.
+        hosts = file_lines(environ.get("PBS_NODEFILE"))
+        if node.host not in hosts:
+            return super().node_command(node, environ, run)
+        return ["pbsdsh", "-n", str(hosts.index(node.host)), "--"]
+
     def library_paths(self, environ: Mapping[str, str]) -> list[str]:
         folders = ["/usr/lib/pbs-drmaa/lib", "/usr/local/lib", "/usr/lib64", "/opt/pbs*/lib"]
         if qsub := shutil.which("qsub", path=environ.get("PATH")):
@@ -195,6 +202,10 @@ class PbsFamily(Backend):
     def _records(self, ids: Sequence[str], run: Run) -> dict[str, Record]:
         """The jobs and their array elements, by id without the server."""
         return query(ids, run)[0]
+
+    def _qdel_groups(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
+        """The arguments of each ``qdel`` that it takes to delete these jobs."""
+        return in_groups(ids)
 
     def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
         reserved = (self._array_flag, "-I", "-z", "-help", "--")
