@@ -6,7 +6,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.notebook import overview, summary
-from drmaapool.notebook.markup import STYLE
+from drmaapool.notebook.markup import STYLE, card
 from drmaapool.notebook.subject import Subject
 from drmaapool.pool.report import Report
 
@@ -43,7 +43,10 @@ def html(shown: Any) -> str:
     """A pool, executor, cluster or report as it stands now, as HTML that needs no script."""
     if isinstance(shown, Report):
         return STYLE + summary.page(shown)
-    return STYLE + overview.page(Subject(shown).look())
+    if not Subject.exists(shown):
+        return STYLE + card("This cluster has not started. Await it first.")
+    subject = Subject(shown)
+    return STYLE + overview.page(subject.look(), subject.dashboard_link())
 
 
 def display(shown: Any) -> None:
@@ -53,14 +56,21 @@ def display(shown: Any) -> None:
 
     bundle: dict[str, Any] = {"text/plain": repr(shown)}
     if hasattr(get_ipython(), "kernel"):
-        # Also beside a panel: this is what a saved or exported notebook shows.
-        bundle["text/html"] = html(shown)
-        if not isinstance(shown, Report) and _has_widgets():
-            from drmaapool.notebook.panel import panel_of
-
-            if not (subject := Subject(shown)).closed:
-                bundle = {**panel_of(subject).widget._repr_mimebundle_(), **bundle}
+        bundle = (_live(shown) or {"text/html": html(shown)}) | bundle
     publish_display_data(bundle)
+
+
+def _live(shown: Any) -> dict[str, Any] | None:
+    if isinstance(shown, Report) or not _has_widgets() or not Subject.exists(shown):
+        return None
+    subject = Subject(shown)
+    if subject.closed:
+        return None
+    from drmaapool.notebook.panel import panel_of
+
+    # The HTML is what a saved or exported notebook shows.
+    still = STYLE + overview.page(subject.look())
+    return {**panel_of(subject).widget._repr_mimebundle_(), "text/html": still}
 
 
 def _has_widgets() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -15,11 +16,14 @@ from drmaapool.errors import ConfigError
 from drmaapool.options import load_options
 
 _PATIENCE = 10.0
-_LINE = 80
+_LINE = 88
 
 
 def backends(preferred: str | Backend | None) -> list[str | Backend]:
     """Those to offer, with the one that a cluster would use first."""
+    # Where several are set up there is no first, and the form is the place to choose.
+    with contextlib.suppress(ConfigError):
+        preferred = preferred or choose_backend(None, os.environ).name
     found = [name for name, evidence in detect(os.environ).items() if evidence.found]
     return list(dict.fromkeys([*([preferred] if preferred else []), *found, "local"]))
 
@@ -45,10 +49,12 @@ def job_script(options: Mapping[str, Any]) -> str:
 def python(n_workers: int, options: Mapping[str, Any]) -> str:
     """The code that starts the same cluster."""
     words = [str(n_workers), *(f"{name}={_literal(value)}" for name, value in options.items())]
-    call = f"cluster = Cluster({', '.join(words)})"
-    if len(call) > _LINE:
-        call = "cluster = Cluster(\n" + "".join(f"    {word},\n" for word in words) + ")"
-    return f"from drmaapool import Cluster\n\n{call}"
+    arguments = ", ".join(words)
+    if len(arguments) > _LINE - len("    "):
+        arguments = "\n" + "".join(f"    {word},\n" for word in words)
+    elif len(arguments) > _LINE - len("cluster = Cluster()"):
+        arguments = f"\n    {arguments}\n"
+    return f"from drmaapool import Cluster\n\ncluster = Cluster({arguments})"
 
 
 def _literal(value: object) -> str:

@@ -68,10 +68,11 @@ class Form:
         self._card = card(
             ipywidgets.HTML(tag("div.head", tag("b", "New cluster"))),
             styled(ipywidgets.GridBox(self._inputs), "part", "fields"),
-            self._notice,
-            styled(self._code, "part"),
-            self._script,
+            # Above all that changes size: a click that ends an edit must not see its button move.
             styled(ipywidgets.HBox([self._start, self._stop, self._preview]), "part", "controls"),
+            self._notice,
+            self._code,
+            self._script,
         )
         self._widget = ipywidgets.VBox([self._card])
         self._offer_queues()
@@ -107,11 +108,10 @@ class Form:
         code = script = ""
         with errors_to(self._notice):
             n_workers, options = self._arguments()
-            code = tag("pre", choices.python(n_workers, options), style="margin:0")
+            code = tag("pre", choices.python(n_workers, options))
             if self._preview.value:
                 script = tag("pre", choices.job_script(options))
         self._code.value, self._script.value = code, script
-        show(self._code, bool(code))
 
     def _change_backend(self, _: object) -> None:
         self._texts["queue"].value = ""

@@ -80,7 +80,7 @@ STYLE = """<style>
 .dp .dp-grid { display: grid; gap: 3px 14px; align-items: baseline; overflow-wrap: anywhere; }
 .dp .dp-row { display: contents; }
 .dp .dp-wide { grid-column: 1 / -1; }
-.dp .dp-maps { grid-template-columns: fit-content(30%) minmax(60px, 1fr) auto auto; }
+.dp .dp-maps { grid-template-columns: fit-content(30%) minmax(60px, 1fr) auto 76px; }
 .dp .dp-jobs { grid-template-columns: max-content minmax(0, 1fr) fit-content(35%); }
 .dp .dp-failures { grid-template-columns: max-content fit-content(25%) minmax(0, 1fr) auto; }
 .dp .dp-bar { display: flex; align-self: center; height: 6px; border-radius: 3px;
@@ -92,12 +92,13 @@ STYLE = """<style>
 .dp .dp-pending { background: #dba032; }
 .dp .dp-failed { background: var(--dp-red); }
 .dp .dp-active { background: var(--dp-blue); }
+.dp .dp-past { background: var(--dp-blue); opacity: .4; }
 .dp .dp-done, .dp .dp-cancelled, .dp .dp-unknown { background: #8d949c; }
-.dp .dp-notice { margin-top: 8px; padding: 6px 10px; border-left: 3px solid var(--dp-red);
+.dp .dp-notice { margin-top: 10px; padding: 6px 10px; border-left: 3px solid var(--dp-red);
   background: var(--dp-wash); white-space: pre-wrap; overflow-wrap: anywhere; }
 .dp details { margin-top: 6px; }
 .dp summary { cursor: pointer; }
-.dp.dp.dp pre { margin: 6px 0 0; padding: 8px 10px; max-height: 260px; overflow: auto;
+.dp.dp.dp pre { margin: 10px 0 0; padding: 8px 10px; max-height: 260px; overflow: auto;
   border-radius: 5px; background: var(--dp-wash); color: inherit; font: 12px/1.5 var(--dp-mono);
   white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere; }
 .dp .dp-timeline { display: grid; grid-template-columns: fit-content(30%) minmax(0, 1fr);
@@ -123,8 +124,10 @@ STYLE = """<style>
 .dp.dp .dp-fields :is(input, select) { height: 28px; }
 .dp.dp .dp-fields textarea { font: 12px/1.5 var(--dp-mono); resize: vertical; }
 .dp.dp :is(input, select, textarea) { border: 1px solid var(--dp-line); border-radius: 5px; }
+.dp.dp select { appearance: auto; background-image: none; padding: 0 4px; }
 .dp.dp ::placeholder { color: inherit; opacity: .5; }
-.dp.dp .jupyter-button { width: auto; padding: 0 12px; border-radius: 5px; box-shadow: none; }
+.dp.dp .jupyter-button { width: auto; padding: 1px 12px 0; border-radius: 5px;
+  box-shadow: none; }
 .dp.dp .jupyter-button.mod-primary { background: #2f6fba; color: #fff; }
 .dp.dp a { color: var(--jp-content-link-color, var(--dp-blue)); }
 </style>"""

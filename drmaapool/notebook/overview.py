@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from drmaapool.cluster.job import FINAL_STATES, Job
 from drmaapool.notebook.markup import Html, card, join, plural, rough_time, row, state, tag
-from drmaapool.notebook.subject import View
+from drmaapool.notebook.subject import MapView, View
 from drmaapool.pool.report import Report
-from drmaapool.pool.work import Tally
 from drmaapool.units import format_duration, format_size
 
 _STATES = ("running", "pending", "unknown", "failed", "cancelled", "done")
@@ -20,8 +19,12 @@ _NAMES = 3
 _MAPS = 8
 
 
-def page(view: View) -> Html:
-    return card(*parts(view))
+def page(view: View, link: str = "") -> Html:
+    return card(*parts(view), tag("div.part", dashboard(link)) if link else "")
+
+
+def dashboard(link: str) -> Html:
+    return tag("a", "Open the dashboard", href=link, target="_blank", title=link)
 
 
 def parts(view: View) -> list[Html]:
@@ -91,28 +94,27 @@ def _size(view: View) -> list[str]:
 
 
 def _progress(view: View) -> Html:
-    rows = [_map_row(tally, live) for tally, live in view.maps[:_MAPS]]
+    rows = [_map_row(each) for each in view.maps[:_MAPS]]
     if len(view.maps) > _MAPS:
         rows.append(tag("div.wide.dim", f"and {plural(len(view.maps) - _MAPS, 'more map')}"))
     report = view.report
-    if report and report.done + report.failed > sum(t.done - t.restored for t, _ in view.maps):
+    listed = sum(each.tally.done - each.tally.restored for each in view.maps)
+    if report and report.done + report.failed > listed:
         rows.append(tag("div.wide", tag("span.dim", "In all: "), item_counts(report)))
     return tag("div.part.grid.maps", *rows) if rows else Html()
 
 
-def _map_row(tally: Tally, live: bool) -> Html:
+def _map_row(work: MapView) -> Html:
+    tally, live = work.tally, work.live
     done, failed, total = tally.done, tally.failed, tally.total
     whole = total or (0 if live else done)
-    shares = {"active" if live else "done": max(0, done - failed), "failed": failed}
+    shares = {"active" if live else "past": max(0, done - failed), "failed": failed}
     bar = [tag(f"span.{k}", style=f"width:{n / whole:.1%}") for k, n in shares.items() if whole]
     count = f"{done:,}" if total is None else f"{done:,} of {total:,}"
-    if not live:
-        outlook = "done" if done == total else "stopped"
-    elif total and done > tally.restored:
-        pace = (time.monotonic() - tally.began) / (done - tally.restored)
-        outlook = f"{rough_time(pace * (total - done))} left"
+    if live:
+        outlook = "" if work.left is None else f"{rough_time(work.left)} left"
     else:
-        outlook = ""
+        outlook = "done" if done == total else "stopped"
     return row(
         tag("span.code.clip", tally.label, " "),
         tag("span.bar", *bar),

@@ -58,6 +58,7 @@ class Panel:
         self._dashboard = button("Dashboard", "Start dask's dashboard", self._start_dashboard)
         show(self._link, False)
         controls = [
+            ipywidgets.HTML(tag("span.dim", "Workers")),
             self._count,
             button("Scale", "Keep this many workers", self._scale),
             styled(self._minimum, "apart"),
@@ -114,8 +115,8 @@ class Panel:
     def _show_link(self, cluster: Any) -> None:
         link = cluster.dashboard_link
         if not link:
-            raise ConfigError("There is no dashboard. It needs bokeh: run `pip install bokeh`.")
-        self._link.value = tag("a", "Open the dashboard", href=link, target="_blank", title=link)
+            raise ConfigError("This cluster's `scheduler_options` turn the dashboard off.")
+        self._link.value = overview.dashboard(link)
         show(self._dashboard, False)
         show(self._link, True)
 

@@ -27,13 +27,22 @@ _PAST_MAPS = 3
 
 
 @dataclass(frozen=True)
+class MapView:
+    """One piece of work. ``left`` is an estimate in seconds, once its pace has been seen."""
+
+    tally: Tally
+    live: bool
+    left: float | None = None
+
+
+@dataclass(frozen=True)
 class View:
     """A pool or cluster at one moment.
 
     Attributes:
         workers: How many have connected.
         bounds: The fewest and the most workers that are wanted.
-        maps: Recent and current work, each with whether it is under way.
+        maps: Recent and current work.
         problems: What stands in the way of new jobs.
         logs: The jobs that failed last, each with the end of its log.
     """
@@ -45,7 +54,7 @@ class View:
     workers: int
     bounds: tuple[int, float]
     jobs: list[Job]
-    maps: list[tuple[Tally, bool]]
+    maps: list[MapView]
     report: Report | None
     problems: list[str]
     logs: list[tuple[Job, str]]
@@ -56,6 +65,11 @@ class Subject:
 
     Of a pool it holds only the engine, so a pool that the user drops still closes.
     """
+
+    @staticmethod
+    def exists(shown: Any) -> bool:
+        """Whether there is anything to look at: not before an asynchronous cluster is awaited."""
+        return isinstance(shown, Front) or bool(shown._has_fleet)
 
     def __init__(self, shown: Any) -> None:
         self._kind = type(shown).__name__
@@ -69,15 +83,21 @@ class Subject:
             self._cluster = shown
         self.fleet: Fleet = self._engine.fleet if self._engine else shown._fleet
         self._tallies: list[Tally] = []
+        self._first_seen: dict[Tally, tuple[float, int]] = {}
         self._logs: dict[str, str] = {}
 
     @property
     def closed(self) -> bool:
-        return self.fleet._closed
+        return self.fleet.closed
 
     def cluster(self) -> Cluster | PoolCluster:
         """The dask cluster. A pool starts its scheduler for this, so `look` does without."""
         return self._engine.cluster() if self._engine else self._cluster
+
+    def dashboard_link(self) -> str:
+        """Empty while no scheduler runs. Asking opens the dashboard to this host's users."""
+        cluster = self._engine._cluster if self._engine else self._cluster
+        return "" if cluster is None or self.closed else str(cluster.dashboard_link)
 
     def look(self) -> View:
         """Read what is known already. The batch system is not asked."""
@@ -98,9 +118,7 @@ class Subject:
             jobs=jobs,
             maps=self._maps(),
             report=engine.recorder.report([]) if engine else None,
-            problems=[]
-            if closed
-            else list(filter(None, dict.fromkeys([*problems, fleet._outage]))),
+            problems=[] if closed else list(filter(None, dict.fromkeys([*problems, fleet.outage]))),
             logs=self._failed_logs(jobs),
         )
 
@@ -113,11 +131,24 @@ class Subject:
         wanted = jobs_wanted * self.fleet.options.workers_per_job
         return wanted, wanted
 
-    def _maps(self) -> list[tuple[Tally, bool]]:
+    def _maps(self) -> list[MapView]:
         live = self._engine.progress.tallies if self._engine else []
         past = [tally for tally in self._tallies if tally not in live][-_PAST_MAPS:]
         self._tallies = [*past, *live]
-        return [(tally, tally in live) for tally in self._tallies]
+        # The pace counts from the first result, since the wait in the queue says nothing of it.
+        now = time.monotonic()
+        self._first_seen = {
+            tally: self._first_seen.get(tally, (now, tally.done))
+            for tally in live
+            if tally.done > tally.restored
+        }
+        return [MapView(tally, tally in live, self._left(tally, now)) for tally in self._tallies]
+
+    def _left(self, tally: Tally, now: float) -> float | None:
+        then, done_then = self._first_seen.get(tally, (now, 0))
+        if tally.total is None or then == now or tally.done == done_then:
+            return None
+        return (now - then) * (tally.total - tally.done) / (tally.done - done_then)
 
     def _failed_logs(self, jobs: list[Job]) -> list[tuple[Job, str]]:
         failed = sorted((job for job in jobs if job.state == "failed"), key=lambda j: j.ended or 0)

@@ -34,7 +34,7 @@ def _failure(failure: ItemFailure) -> Html:
     error = describe(failure.error).partition("\n")[0]
     return row(
         tag("span.bad", f"Item {failure.index} "),
-        tag("span.code.clip", reprlib.repr(failure.item), " "),
+        tag("span.code.clip", f"({reprlib.repr(failure.item)}) "),
         tag("span", error[:_ERROR_LENGTH], "… " if len(error) > _ERROR_LENGTH else " "),
         tag("span.dim.number", f"{failure.job} on {failure.host}" if failure.job else ""),
     )
