@@ -9,7 +9,7 @@ _JOBQUEUE = {
     "job_cpu ncpus": "Use `cpus`, for one worker.",
     "job_mem mem": "Use `memory`, for one worker.",
     "n_workers": "Use `processes` on a pool, and pass `n_workers` to a Cluster directly.",
-    "project": "Use `account`.",
+    "project": 'Use `account`. Where a project is another thing, use `native`: "-P NAME".',
     "job_name": "Use `name`.",
     "job_extra_directives job_extra submit_command_extra": "Use `native`.",
     "resource_spec": "Use `cpus`, `memory` and `gpus`, and `native` for the rest.",
@@ -113,11 +113,14 @@ def other_tools_advice(name: str) -> str | None:
     """How to say here what ``name`` says to another tool."""
     # submitit takes its options with a prefix too.
     spellings = {_bare(name), _bare(name).removeprefix("slurm")}
-    for tool, table in _TOOLS.items():
-        for names, advice in table.items():
-            if spellings.intersection(map(_bare, names.split())):
-                return f"That is {tool}'s word. {advice}"
-    return None
+    matches = {
+        word: f"That is {tool}'s word. {advice}"
+        for tool, table in _TOOLS.items()
+        for words, advice in table.items()
+        for word in words.split()
+        if _bare(word) in spellings
+    }
+    return matches.get(name) or next(iter(matches.values()), None)
 
 
 def suggest(name: str, known: Collection[str], kind: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from distributed import Scheduler
 from distributed.core import Status
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from drmaapool.cluster.job import Entry
 
@@ -31,6 +31,12 @@ class Team:
         return sum(worker.nbytes for worker in self.workers)
 
     @property
+    def running(self) -> dict[TaskState, float]:
+        """The tasks that have started, and how long each had run at the last heartbeat."""
+        pairs = ((task, age) for worker in self.workers for task, age in worker.executing.items())
+        return {task: age for task, age in pairs if task.processing_on in self.workers}
+
+    @property
     def life(self) -> float:
         """For how long it can work, from when it connected."""
         return self.entry.time_left(self.entry.connected or 0.0)
@@ -44,7 +50,7 @@ class Team:
     def notice(self) -> float:
         """How long before its end a replacement should be submitted."""
         queue_time = (self.entry.connected or 0.0) - self.entry.submitted
-        tasks = (pair for worker in self.workers for pair in worker.executing.items())
+        tasks = self.running.items()
         longest = max((max(age, task.prefix.duration_average) for task, age in tasks), default=0)
         return min(self.life / 2, self.life / 10 + 1.5 * queue_time + self.moving_time + longest)
 

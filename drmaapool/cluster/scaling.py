@@ -19,7 +19,9 @@ from drmaapool.cluster.fleet import Fleet
 from drmaapool.cluster.hub import Hub
 from drmaapool.cluster.ledger import Ledger
 from drmaapool.cluster.retiring import Team
+from drmaapool.cluster.starts import ROUNDS
 from drmaapool.cluster.waiting import Herald
+from drmaapool.errors import WorkerStartError
 from drmaapool.units import format_duration
 
 _TICK = 0.5
@@ -54,6 +56,7 @@ class Scaler:
         self._leaving: dict[str, asyncio.Future[None]] = {}
         self._tasks: set[asyncio.Future[None]] = set()
         self._stopped = False
+        self._too_short: set[int] = set()
         self._spawn(self._run())
 
     def wake(self) -> None:
@@ -101,6 +104,7 @@ class Scaler:
                 self._drop(team, "the cluster was scaled to zero")
             elif entry.phase == "connected" and entry.time_left(now) <= 0:
                 self._drop(team, "its walltime is over", cut_short=True)
+                self._judge_walltime(team)
             elif entry.phase == "connected" and entry.id not in self._leaving:
                 teams.append(team)
         self._leaving = {job: task for job, task in self._leaving.items() if job in ledger.open}
@@ -160,6 +164,18 @@ class Scaler:
             elif not team.busy:
                 self._retire(team, "it was idle", math.inf)
 
+    def _judge_walltime(self, team: Team) -> None:
+        """Stop replacing jobs whose time is up as soon as they connect."""
+        entry = team.entry
+        self._too_short = self._too_short | {entry.submission} if team.life < 1 else set()
+        if len(self._too_short) >= ROUNDS:
+            self._too_short = set()
+            with self._fleet.changing() as ledger:
+                ledger.demands[entry.shape].error = WorkerStartError(
+                    f"Jobs keep reaching their walltime of {format_duration(entry.limit or 0)} "
+                    f"as their workers connect; the last was {entry.id}. Raise `walltime`."
+                )
+
     def _retire(self, team: Team, reason: str, patience: float) -> None:
         async def retire() -> None:
             await retiring.drain(self._scheduler, team, patience)
@@ -174,9 +190,8 @@ class Scaler:
         job, journal = team.entry.id, self._fleet.journal
         if draining := self._leaving.pop(job, None):
             draining.cancel()
-        ages = [(age, task) for worker in team.workers for task, age in worker.executing.items()]
         # Such a task may fit in no job. Blaming it makes that an error in the end, not a loop.
-        long = [task.key for age, task in ages if cut_short and age > team.life / 2]
+        long = [task.key for task, age in team.running.items() if cut_short and age > team.life / 2]
         if long:
             journal.warning(
                 f"Task {long[0]!r} had not finished by the end of job {job}, whose walltime is "
