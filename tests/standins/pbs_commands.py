@@ -128,13 +128,27 @@ class PbsCommands:
     def qdel(self, ids):
         self._connect("qdel")
         status, known = 0, self._known()
-        for job_id in ids:
+        for job_id in ids if self.torque else self._two_spans_of_each_array(ids):
             jobs = self._matching(job_id, known)
             if all(job["state"] == "ended" for job in jobs):
                 status = self._complain("qdel ended" if jobs else "qdel unknown", job_id)
             for job in jobs:
                 self.spool.delete(job)
         return status
+
+    def _two_spans_of_each_array(self, ids):
+        """OpenPBS takes ``7[1-3]``. Of the spans of one array, it drops all after the second."""
+        arrays = {}
+        for job_id in ids:
+            if span := re.fullmatch(r"(\d+)\[(\d+)(?:-(\d+))?\](.*)", job_id):
+                indices = range(int(span[2]), int(span[3] or span[2]) + 1)
+                arrays.setdefault((span[1], span[4]), set()).update(indices)
+            else:
+                yield job_id
+        for (number, server), indices in arrays.items():
+            firsts = sorted(index for index in indices if index - 1 not in indices)
+            dropped = firsts[2] if firsts[2:] else max(indices) + 1
+            yield from (f"{number}[{index}]{server}" for index in indices if index < dropped)
 
     def _parse(self, command, arguments, letters):
         try:
