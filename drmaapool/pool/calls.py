@@ -98,7 +98,8 @@ class CallWork(Work):
     def collect(self, workers: int, starving: bool) -> None:
         with self._lock:
             fresh, self._fresh = self._fresh, []
-            if len(self._handles) <= len(fresh) and not self._sent:
+            first = fresh[0][1] if fresh else self._count
+            if not self._sent and all(index >= first for index in self._handles):
                 # All earlier calls are settled; only cancelled ones can still be queued.
                 self.backlogs.clear()
                 self._stopped.clear()

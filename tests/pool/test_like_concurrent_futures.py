@@ -158,6 +158,15 @@ def test_stop_ends_a_running_call_and_its_children(executors, tmp_path):
     wait_until(lambda: not alive(pids))
 
 
+def test_cancelling_new_calls_loses_no_older_one(here):
+    with OURS(1, prologue="until [ -e go ]; do sleep 0.05; done") as executor:
+        older = executor.submit(f.square, 3)
+        wait_until(executor.cluster.jobs)
+        assert all(executor.submit(int).cancel() for _ in range(100))
+        (here / "go").touch()
+        assert older.result(60) == 9
+
+
 def test_small_calls_are_batched(executors):
     scheduler = executors[0].cluster.scheduler
     before = scheduler.n_tasks
