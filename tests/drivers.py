@@ -7,11 +7,17 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.scripts import write_script
 from tests.systems import wait_until
 
 _MARK = "TEST_DRIVER_MARK"
+
+
+def lacking(what):
+    """Skip the test, or fail it where every program must be there."""
+    (pytest.fail if os.environ.get("DRMAAPOOL_TEST_REQUIRE") else pytest.skip)(what)
 
 
 def helper_of(pid):
@@ -44,7 +50,8 @@ class Driver:
     def wait_for(self, condition):
         """Return the condition's first true value, unless the script ends first."""
         wait_until(lambda: condition() or self.process.poll() is not None, 150)
-        assert (value := condition()), self.output
+        value = condition()
+        assert value, self.output
         return value
 
     def finish(self, status=0):

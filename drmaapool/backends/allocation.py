@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from drmaapool.backends.base import Backend
 from drmaapool.backends.environment import current_job
-from drmaapool.backends.values import JobInfo, Node, Run
+from drmaapool.backends.shell import run_command
+from drmaapool.backends.values import JobInfo, Node, Run, Unavailable
 from drmaapool.backends.variables import is_launcher_variable, visible_gpus
-from drmaapool.errors import ConfigError
+from drmaapool.errors import ConfigError, SubmitError
 
 STEP_VARIABLE = "DRMAAPOOL_JOB_STEP"
 
@@ -57,25 +58,35 @@ class Allocation(Backend):
         self.nodes = _nodes(self.job)
         self.environ = {k: v for k, v in environ.items() if not is_launcher_variable(k)}
         self.on_this_machine = self.job.hosts == (self.job.host,)
+        # Now, because the host file that some launchers go by is on the main node only.
+        try:
+            self._launchers = {
+                node.host: self.outer.node_command(node, self.environ, run_command)
+                for node in self.nodes
+            }
+        except Unavailable as error:
+            raise SubmitError(f"The batch system does not answer: {error}") from None
 
     def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
         step = environ.get(STEP_VARIABLE)
         if not step:
             return None
         node = next(node for node in self.nodes if node.host == step_host(step))
-        # A launcher passes on only some of the job's variables, but the GPUs are among them.
         here = self.outer.job_info(environ)
+        gpu_ids = here.gpu_ids if here else visible_gpus(environ)
+        if gpu_ids is None and node.host == self.job.host:
+            gpu_ids = self.job.gpu_ids  # A launcher passes on only some of the job's variables.
         return replace(
             self.job,
             job_id=step,
             host=node.host,
             cpus=node.cpus,
             memory=node.memory,
-            gpu_ids=here.gpu_ids if here else visible_gpus(environ),
+            gpu_ids=gpu_ids,
         )
 
     def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
-        return self.outer.node_command(node, environ, run)
+        return self._launchers[node.host]
 
 
 def _nodes(job: JobInfo) -> tuple[Node, ...]:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from drmaapool.backends.base import Backend
 from drmaapool.backends.registry import every_backend
 from drmaapool.backends.values import JobInfo
 from drmaapool.backends.variables import is_launcher_variable
+
+NODE_VARIABLE = "DRMAAPOOL_JOB_NODE"
+"""Names the node to a process that we launched, since some launchers leave no host file there."""
 
 _HOST_VARIABLE = re.compile(
     r"TMPDIR|TMP|TEMP|HOST|HOSTNAME|PWD|OLDPWD|SHLVL|_|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY"
@@ -25,8 +29,10 @@ def job_info(environ: Mapping[str, str] | None = None) -> JobInfo | None:
     Args:
         environ: The variables to read, if not ``os.environ``.
     """
-    found = current_job(dict(os.environ if environ is None else environ))
-    return found[1] if found else None
+    environ = dict(os.environ if environ is None else environ)
+    if (found := current_job(environ)) is None:
+        return None
+    return replace(found[1], host=found[1].host or environ.get(NODE_VARIABLE))
 
 
 def current_job(environ: Mapping[str, str]) -> tuple[Backend, JobInfo] | None:

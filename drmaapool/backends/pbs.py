@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
+from drmaapool.backends.answers import in_groups
 from drmaapool.backends.pbs_family import PbsFamily, Record, fill_chunks, is_torque_job, query, size
 from drmaapool.backends.spelling import ranks_per_node
 from drmaapool.backends.values import JobInfo, JobRequest, JobStatus, Run
@@ -18,6 +19,8 @@ from drmaapool.backends.variables import (
     this_host,
     with_ranks,
 )
+
+_FEW = 8
 
 
 class Pbs(PbsFamily):
@@ -75,20 +78,31 @@ class Pbs(PbsFamily):
         records, finished = query(ids, run)
         return {**query(finished, run, "-x")[0], **records}
 
-    def _qdel_groups(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
-        # One job or range at a time. Given several, OpenPBS 23.06 passes over elements in silence,
-        # and its server can crash if one of them is a waiting element or has ended.
-        names: list[str] = []
+    def _qdel_groups(self, ids: Sequence[str], run: Run) -> Iterator[Sequence[str]]:
+        # Given several ids, OpenPBS 23.06 passes over array elements in silence. Its server can
+        # crash if the last id is an element that waits, a range, or a job that has ended.
+        plain: list[str] = []
         arrays: dict[tuple[str, str], set[int]] = {}
         for job in ids:
             if element := re.fullmatch(r"(\d+)\[(\d+)\](.*)", job):
                 arrays.setdefault((element[1], element[3]), set()).add(int(element[2]))
             else:
-                names.append(job)
-        for (number, server), indices in arrays.items():
-            names += [f"{number}[{span}]{server}" for span in _spans(indices)]
+                plain.append(job)
+        # Each qdel takes up one of some 500 reserved ports for a minute, so many must be few.
+        if len(plain) > _FEW:
+            states = {job: status.state for job, status in self.status(plain, run).items()}
+            waiting = [job for job, state in states.items() if state == "pending"]
+            # The newest last, as the least likely to start and end before the server hears of it.
+            yield from in_groups(sorted(waiting, key=lambda job: (len(job), job)))
+            plain = [job for job, state in states.items() if state in ("running", "unknown")]
+        ranges = [
+            f"{number}[{span}]{server}"
+            for (number, server), indices in arrays.items()
+            for span in _spans(indices)
+        ]
         # From the last, so that a job that waits does not start in the slot just freed.
-        return ([name] for name in reversed(names))
+        for name in reversed([*plain, *ranges]):
+            yield [name]
 
     def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
         per_node = ranks_per_node(request)

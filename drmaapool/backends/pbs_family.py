@@ -47,7 +47,7 @@ _GONE = r"Unknown Job Id|[Jj]ob has finished"
 _ENDED = rf"{_GONE}|nonexistent job id|Request invalid for (state of job|finished array subjob)"
 
 # What PSNC's libdrmaa parses. It takes resources from a fixed list.
-_DRMAA_FLAGS = ("-A", "-M", "-W", "-a", "-l", "-m", "-p", "-q", "-r", "-v")
+_DRMAA_FLAGS = ("-A", "-M", "-W", "-a", "-h", "-l", "-m", "-p", "-q", "-r", "-v")
 _DRMAA_RESOURCES = {
     *("select", "place", "nodes", "ncpus", "procs", "mem", "vmem", "pmem", "pvmem", "walltime"),
     *("cput", "pcput", "file", "nice", "arch", "host", "software"),
@@ -131,7 +131,7 @@ class PbsFamily(Backend):
         return statuses
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
-        for group in self._qdel_groups(ids):
+        for group in self._qdel_groups(ids, run):
             output = run(["qdel", *group])
             if output.status and not only_says(output.text, _ENDED):
                 raise unavailable("qdel", output)
@@ -182,7 +182,7 @@ class PbsFamily(Backend):
         if not is_shell_safe(request.script):
             return None  # The library pastes the path into a script, unquoted.
         for flag, *values in options:
-            if flag not in _DRMAA_FLAGS or len(values) != 1:
+            if flag not in _DRMAA_FLAGS or len(values) != (0 if flag == "-h" else 1):
                 return None
             if flag == "-l" and not _read_resources(values[0]).keys() <= _DRMAA_RESOURCES:
                 return None
@@ -203,7 +203,7 @@ class PbsFamily(Backend):
         """The jobs and their array elements, by id without the server."""
         return query(ids, run)[0]
 
-    def _qdel_groups(self, ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    def _qdel_groups(self, ids: Sequence[str], run: Run) -> Iterator[Sequence[str]]:
         """The arguments of each ``qdel`` that it takes to delete these jobs."""
         return in_groups(ids)
 

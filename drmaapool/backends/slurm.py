@@ -293,7 +293,7 @@ class Slurm(Backend):
         return list(dict.fromkeys(output.stdout.split()))
 
     def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
-        unset = [f"-uSLURM_{name}" for name in _STEP_DEFAULTS if f"SLURM_{name}" in environ]
+        unset = [f"-uSLURM_{name}" for name in _STEP_DEFAULTS]
         return [
             # As a variable, since releases before 20.11 overlap anyway and refuse --overlap.
             *("/usr/bin/env", *unset, "SLURM_OVERLAP=1", "srun", "--nodes=1", "--ntasks=1"),

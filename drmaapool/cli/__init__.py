@@ -36,10 +36,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("drmaapool: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would flush again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 128 + signal.SIGPIPE  # The reader has had enough, as `head` does.
+    finally:
+        _drop_unwritable_output()
     return status
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it once more as it exits, and then change the exit status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def build_parser() -> Parser:

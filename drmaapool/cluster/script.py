@@ -29,23 +29,31 @@ echo "{host}" > "$drmaapool_record"
 trap 'echo $? 2> /dev/null >> "$drmaapool_record"' EXIT
 exec < /dev/null >> {logs}/{log_name} 2>&1 || exit
 
+# Stays with the last child, to learn its exit status, and passes the batch system's signals on.
+drmaapool_relay() {{
+    local child=$! name signalled status
+    set +e
+    for name in TERM INT HUP USR1 USR2; do
+        trap "kill -$name $child 2> /dev/null; signalled=yes" $name
+    done
+    while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child 2> /dev/null; do
+        :
+    done
+    exit $status
+}}
+
 (
+trap : EXIT; trap - EXIT  # Until a subshell sets a trap, it lists its parent's.
 . "$drmaapool_folder/{driver_variables}" || exit
 unset {thread_variables}
 cd {workdir} || exit
 {prologue}. "$drmaapool_folder/{user_variables}" || exit
-exec {command} "$SECONDS"
+set -- {command} "$SECONDS"
+[ -n "$(trap -p EXIT)" ] || exec "$@"
+"$@" &  # The prologue's trap needs its shell.
+drmaapool_relay
 ) &
-
-# The script stays, to record the exit status, and passes the batch system's signals on.
-child=$!
-for name in TERM INT HUP USR1 USR2; do
-    trap "kill -$name $child 2> /dev/null; signalled=yes" $name
-done
-while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child 2> /dev/null; do
-    :
-done
-exit $status
+drmaapool_relay
 """
 
 # Not `set -e`, which would also reach into what the prologue sources.

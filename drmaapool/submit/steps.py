@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drmaapool.backends.allocation import STEP_VARIABLE, Allocation, step_id
+from drmaapool.backends.environment import NODE_VARIABLE
 from drmaapool.backends.values import JobRequest, QueueFull, Share
 from drmaapool.errors import ConfigError, SubmitError
 from drmaapool.submit.router import Send
@@ -62,7 +63,8 @@ class StepRouter(SpawnRouter):
             commands = {}
             for key, share in steps.items():
                 # On the command line too, since some launchers pass no variables on.
-                words = ["/usr/bin/env", f"{STEP_VARIABLE}={key}", "/bin/bash", request.script]
+                facts = [f"{STEP_VARIABLE}={key}", f"{NODE_VARIABLE}={share.hosts[0]}"]
+                words = ["/usr/bin/env", *facts, "/bin/bash", request.script]
                 environ = {**self._setup.environ, STEP_VARIABLE: key}
                 commands[key] = [*self._launcher(share), *words], environ
             ids = self._start(commands)

@@ -57,8 +57,9 @@ def launch(
 
     Args:
         args: The program and its arguments. The keywords but ``mpi`` are `subprocess.run`'s.
-        mpi: Whether to start the ranks through ``mpiexec``; by default, if there is one. Or the
-            words of another MPI launcher, which is given ``-n`` and the number of ranks.
+        mpi: Whether to start the ranks through ``mpiexec``; by default, if that of MPICH, Open
+            MPI or Intel MPI is there. Or the words of another MPI launcher, which is given
+            ``-n`` and the number of ranks.
 
     Raises:
         ConfigError: The call has no ranks.
@@ -222,7 +223,7 @@ def _mpiexec(
         )
     if isinstance(mpi, Sequence):
         return [os.fsdecode(word) for word in mpi]
-    found = find_mpiexec(os.environ) if mpi or mpi is None else None
+    found = find_mpiexec(any_kind=bool(mpi)) if mpi or mpi is None else None
     if mpi and not found:
         raise ConfigError("mpi=True needs `mpiexec` on PATH. Load the MPI's module in `prologue`.")
     return mpiexec_command(found, layout, host, address, folder) if found else []

@@ -31,6 +31,8 @@ DRIVER = """
         result = pool.map_async(work, [1, 2])
         while not os.path.exists("working"):
             time.sleep(0.05)
+            if result.ready():
+                result.get()
         print(*(job.id for job in pool.cluster.jobs()), flush=True)
         if "raise" in sys.argv:
             raise RuntimeError("the user's own")

@@ -57,8 +57,10 @@ def test_an_item_that_would_be_code_is_refused(text):
 
 def test_arithmetic_takes_only_numbers(here):
     assert run("echo $(( ({} + 1) * 2 )) {}", "20")[0] == b"42 20\n"
-    with pytest.raises(ValueError, match="no whole number"):
-        run("echo $(( {} ))", "a[$(touch x)]")
+    assert run("[[ -n {} ]] && [ {} -gt 1 ] || echo no", "one")[0] == b"no\n"
+    for text in ("echo $(( {} ))", "[[ {} -gt 1 ]]", "bash -c '[[ 1 -eq \"{}\" ]]'"):
+        with pytest.raises(ValueError, match="no whole number"):
+            run(text, "a[$(touch x)]")
     assert list(here.iterdir()) == []
 
 

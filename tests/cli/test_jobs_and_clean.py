@@ -59,7 +59,8 @@ def start(here, route):
                 route.cancel(job)
 
     def start_driver():
-        options = {**route.options, "native": route.hold, "prologue": "sleep 600"}
+        hold = route.hold if route.via == "commands" else None  # Few libdrmaa can hold a job.
+        options = {**route.options, "native": hold, "prologue": "sleep 600"}
         words = [sys.executable, "-c", DRIVER, json.dumps(options)]
         driver = Driver(exits.enter_context(running(*words)))
         exits.callback(cancel, driver.jobs)

@@ -93,3 +93,10 @@ def test_a_reader_that_leaves_ends_the_map_quietly(here):
         assert process.wait(100) == 141
         assert process.stderr.read() == ""
     assert list((here / "shared").iterdir()) == []
+
+
+def test_output_that_cannot_be_written_is_an_error(here):
+    with running("sh", "-c", 'exec "$@" > /dev/full', "sh", *COMMAND, *MAP, "echo", "a") as process:
+        said = process.communicate(timeout=150)[1]
+    assert said == "drmaapool: Cannot write the output: No space left on device.\n"
+    assert process.returncode == 1

@@ -1,7 +1,6 @@
 """The driver and its workers on different hosts, with the network against them."""
 
 import contextlib
-import os
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.drivers import lacking
 from tests.network.lab import FIRST, SECOND, Lab
 from tests.systems import wait_until
 
@@ -38,10 +38,6 @@ HELD_MAP = """
         assert list(pool.imap(square, range(40))) == [x * x for x in range(40)]
         print("jobs:", len(pool.cluster.jobs()))
 """
-
-
-def lacking(what):
-    (pytest.fail if os.environ.get("DRMAAPOOL_TEST_REQUIRE") else pytest.skip)(what)
 
 
 @pytest.fixture

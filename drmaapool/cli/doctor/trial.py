@@ -68,19 +68,28 @@ class Trial:
         self._fleet = fleet
         self._given = given
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
         self._on_wait = on_wait
         self._reason = ""
         self._exits = contextlib.ExitStack()
         self._pool: drmaapool.Pool
         self._answer: AsyncResult[str]
+        self._deadline: float
 
     def steps(self) -> Generator[Step, None, None]:
         """Yield each step as it ends, up to the first that fails."""
+        checks = (
+            self._check_accepted,
+            self._check_started,
+            self._check_shared_folder,
+            self._check_prologue,
+            self._check_python,
+            self._check_connected,
+            self._check_result,
+        )
         with self._exits:
-            for name in STEPS:
+            for name, check in zip(STEPS, checks, strict=True):
                 try:
-                    yield Step(name, True, getattr(self, f"_check_{name.replace(' ', '_')}")())
+                    yield Step(name, True, check())
                 except _Failed as failure:
                     yield Step(name, False, str(failure), failure.fix)
                     return
@@ -100,13 +109,13 @@ class Trial:
             self._answer = self._pool.apply_async(socket.gethostname)
         except Error as error:
             raise _Failed(str(error), fix) from None
+        self._deadline = time.monotonic() + self._timeout
         if not self._wait_for(self._pool.cluster.jobs):
-            if self._answer.ready():
-                raise _Failed(self._error(), fix)
-            raise _Failed(
-                f"{self._lateness()} {self._pool.cluster._fleet.summary()}",
-                "Try the batch system's own commands on this host, or run this again later.",
-            )
+            late = f"{self._lateness()} {self._pool.cluster._fleet.summary()}"
+            said = self._error() if self._answer.ready() else late
+            if "does not answer" in said:
+                fix = "See that the batch system's own commands work on this host, or try later."
+            raise _Failed(said, fix)
         return f"job {self._job().id}"
 
     def _check_started(self) -> str:

@@ -22,6 +22,9 @@ _REFERENCES = {
     '"': f"${{{ITEM_VARIABLE}}}",
     _ARITHMETIC: f"${{{ITEM_VARIABLE}}}",
 }
+# Unlike `[`, `[[` evaluates both sides of a comparison of numbers.
+_OPERATOR = r"\s+-(eq|ne|lt|le|gt|ge)\s+"
+_COMPARISON = re.compile(rf"\[\[((?!\]\]).)*({SLOT}\S*{_OPERATOR}|{_OPERATOR}\S*{SLOT})", re.DOTALL)
 
 
 class _Script(NamedTuple):
@@ -83,7 +86,8 @@ def _scan(marked: str) -> _Script:
     """Put a reference to the item in each slot, spelt for the quotes that the slot is in."""
     code = ""
     nesting = [""]
-    needs_shell = computes = False
+    needs_shell = False
+    computes = bool(_COMPARISON.search(marked))
     at = 0
     while at < len(marked):
         inside, token = nesting[-1], marked[at]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 
+from drmaapool.backends.environment import NODE_VARIABLE
 from drmaapool.worker import processes
 from drmaapool.worker.ranks.mpi import RANK_VARIABLES
 from drmaapool.worker.ranks.plan import (
@@ -45,7 +46,7 @@ def _environment(plan: Plan, rank: int) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in unset}
     environ |= plan.variables
     environ |= {"RANK": str(rank), "WORLD_SIZE": str(team.ranks), "LOCAL_RANK": str(index)}
-    environ |= {"LOCAL_WORLD_SIZE": str(plan.layout[host]), "PWD": plan.cwd}
+    environ |= {"LOCAL_WORLD_SIZE": str(plan.layout[host]), "PWD": plan.cwd, NODE_VARIABLE: host}
     devices = team.gpu_ids
     if host != plan.host:
         job = team.backend().job_info(os.environ) if team.gpus else None

@@ -15,12 +15,17 @@ REMOTE_SHELL = "remote-shell"
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 
+_KINDS = {"Open MPI": "Open MPI", "OpenRTE": "Open MPI", "HYDRA": "Hydra", "Intel(R) MPI": "Hydra"}
 
-def find_mpiexec(environ: Mapping[str, str]) -> str | None:
-    """The one on ``PATH``, else that of a Python environment which was not activated."""
-    return shutil.which("mpiexec", path=environ.get("PATH")) or shutil.which(
-        "mpiexec", path=os.path.dirname(sys.executable)
-    )
+
+def find_mpiexec(*, any_kind: bool) -> str | None:
+    """The first of a kind that we know, on ``PATH`` or else beside the interpreter.
+
+    Some batch systems bring a wrapper of that name, which is there even where no MPI is.
+    """
+    folders = dict.fromkeys([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    found = [path for folder in folders if (path := shutil.which("mpiexec", path=folder))]
+    return next(filter(_kind, found), found[0] if found and any_kind else None)
 
 
 def mpiexec_command(
@@ -29,12 +34,11 @@ def mpiexec_command(
     """The words that start a command on each rank of ``layout``, less their number."""
     alone = list(layout) == [host]
     places = [f"{'localhost' if alone else node}:{count}" for node, count in layout.items()]
-    version = _version(mpiexec)
-    if "Open MPI" in version or "OpenRTE" in version:
+    if _kind(mpiexec) == "Open MPI":
         # It counts cores where batch systems count threads, and binds as if it were alone.
         placing = ["--map-by", "slot", "--oversubscribe", "--bind-to", "none"]
         return [mpiexec, "--host", ",".join(places), *placing]
-    if "HYDRA" in version or "Intel(R) MPI" in version:
+    if _kind(mpiexec) == "Hydra":
         machines = os.path.join(folder, "machines")
         with open(machines, "w", encoding="utf-8") as file:
             file.writelines(f"{place}\n" for place in places)
@@ -48,5 +52,6 @@ def mpiexec_command(
 
 
 @functools.cache
-def _version(mpiexec: str) -> str:
-    return run_command([mpiexec, "--version"]).text
+def _kind(mpiexec: str) -> str | None:
+    version = run_command([mpiexec, "--version"]).text
+    return next((kind for sign, kind in _KINDS.items() if sign in version), None)
