@@ -261,6 +261,8 @@ class GridEngine(Backend):
         return {
             "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
             "SGE_ROOT": environ.get("SGE_ROOT") or _DEBIAN_ROOT,
+            # Otherwise a job that cannot start vanishes, where qsub's stays in Eqw with the reason.
+            "SGE_DRMAA_ALLOW_JOB_ERROR_STATE": "true",
         }
 
     def native_specification(self, request: JobRequest) -> str | None:

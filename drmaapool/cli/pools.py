@@ -75,7 +75,7 @@ def find_pools(shared_dir: str) -> list[FoundPool]:
 
 def _life(found: record.Record) -> Life:
     driver = found["driver"]
-    if driver["host"] != socket.gethostname() or not _shares_process_ids(driver):
+    if (driver["host"], driver["pid_namespace"]) != (socket.gethostname(), record.pid_namespace()):
         return "unknown"
     try:
         started = _start_if_running(driver["pid"])
@@ -87,13 +87,6 @@ def _life(found: record.Record) -> Life:
     except psutil.AccessDenied:
         return "unknown"
     return "dead"
-
-
-def _shares_process_ids(driver: Mapping[str, object]) -> bool:
-    try:
-        return driver.get("pid_namespace") in (None, "", os.readlink("/proc/self/ns/pid"))
-    except OSError:
-        return not driver.get("pid_namespace")
 
 
 def _start_if_running(pid: int) -> float | None:

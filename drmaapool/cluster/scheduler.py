@@ -84,14 +84,16 @@ class _Hush(logging.Filter):
         self._levels: list[int] = []
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.levelno >= min(self._levels, default=0)
+        is_dasks = record.name.partition(".")[0] == "distributed"
+        return not is_dasks or record.levelno >= min(self._levels, default=0)
 
     def add(self, level: int) -> None:
         with self._lock:
             self._levels = [*self._levels, level]
             dask_logger = logging.getLogger("distributed")
             if dask_logger.getEffectiveLevel() > logging.DEBUG:
-                for handler in dask_logger.handlers:
+                # Where the user has set logging up, dask has no handler of its own.
+                for handler in (*dask_logger.handlers, *logging.root.handlers):
                     handler.addFilter(self)
 
     def remove(self, level: int) -> None:

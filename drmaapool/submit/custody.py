@@ -166,6 +166,7 @@ class Custody:
                     backend=setup.backend_name,
                     driver=record.Driver(
                         pid=setup.driver_pid,
+                        pid_namespace=record.pid_namespace(),
                         host=socket.gethostname(),
                         started=setup.driver_started,
                     ),

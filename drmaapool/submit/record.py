@@ -18,6 +18,7 @@ class Driver(TypedDict):
     """The process that owns the jobs. ``started`` is in seconds since the epoch."""
 
     pid: int
+    pid_namespace: str
     host: str
     started: float
 
@@ -40,6 +41,14 @@ class Record(TypedDict):
     unanswered: list[dict[str, Any]]
     discard: list[str]
     route: dict[str, Any]
+
+
+def pid_namespace() -> str:
+    """What tells a container from its host, whose name it may have but not its process ids."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def write(folder: str, record: Record) -> None:

@@ -78,3 +78,15 @@ def test_the_logger_gets_a_count_now_and_then(pool, tmp_path, caplog, monkeypatc
     result = pool.map_async(f.wait_for, [tmp_path, tmp_path / "go"])
     wait_until(lambda: "wait_for: 1 of 2 items; jobs: 2 running" in caplog.text)
     result.cancel()
+
+
+def test_a_program_that_logs_gets_its_own_lines_and_none_of_dasks_chatter(here):
+    script = """
+        import drmaapool, logging
+        logging.basicConfig(level=logging.INFO)
+        with drmaapool.Pool(1, backend="local") as pool:
+            logging.info("got %s", pool.map(abs, [-1]))
+    """
+    shown = run_script(here, script).stderr
+    assert "got [1]" in shown
+    assert "distributed" not in shown

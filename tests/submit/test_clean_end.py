@@ -267,6 +267,7 @@ def test_the_record_stays_when_the_batch_system_never_comes_back(place, start_dr
     assert (record["format"], record["backend"], record["jobs"]) == (1, "slurm", ids)
     assert record["driver"] == {
         "pid": driver.pid,
+        "pid_namespace": os.readlink("/proc/self/ns/pid"),
         "host": os.uname().nodename,
         "started": pytest.approx(started, abs=2),
     }
