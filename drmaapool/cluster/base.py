@@ -211,7 +211,7 @@ class BaseCluster(DaskCluster):
     def get_client(self) -> Client:
         """A dask client for this cluster, with its keys."""
         with contextlib.suppress(ValueError):
-            current = Client.current()
+            current: Client = Client.current()
             if current.cluster is self and current.status not in ("closing", "closed"):
                 return current
         return Client(self, asynchronous=self.asynchronous)

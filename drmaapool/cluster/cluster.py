@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from distributed import Adaptive as DaskAdaptive
 from distributed.core import Status
 from distributed.utils import NoOpAwaitable
 
@@ -102,7 +103,7 @@ class Cluster(BaseCluster):
         interval: float | str | timedelta | None = None,
         wait_count: int | None = None,
         **bounds: Any,
-    ) -> Adaptive:
+    ) -> Adaptive | DaskAdaptive:
         """Follow the work, between two numbers of workers. What is not given stays as it was.
 
         Args:
@@ -185,10 +186,11 @@ class Cluster(BaseCluster):
         fitting = capacity and max(1, capacity[0] // self._amounts.threads)
         return self._fleet.blueprint.room or fitting or FIRST_GUESS
 
-    def _adapt_with(self, **arguments: Any) -> Any:
+    def _adapt_with(self, **arguments: Any) -> DaskAdaptive:
         with self._new_goal():
             self._stop_adapting()
-        return super().adapt(**arguments)
+        adaptive: DaskAdaptive = super().adapt(**arguments)
+        return adaptive
 
     def _stop_adapting(self) -> None:
         if self._adaptive is not None:

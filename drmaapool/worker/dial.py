@@ -103,7 +103,8 @@ async def _call(address: str, arguments: dict[str, Any]) -> Comm:
             await _knock(address, arguments.get("ssl_context"))
             limit = _PATIENCE_SECONDS
             call = connect(address, timeout=_GREETING_SECONDS, **arguments)
-            return await asyncio.wait_for(call, _GREETING_SECONDS)
+            comm: Comm = await asyncio.wait_for(call, _GREETING_SECONDS)
+            return comm
         except (ConnectionRefusedError, ssl.SSLCertVerificationError):
             # The driver listened before it wrote its addresses, so it has gone or was never here.
             raise

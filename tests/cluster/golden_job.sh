@@ -1,0 +1,38 @@
+#!/bin/bash
+drmaapool_folder=/home/user/.drmaapool/pool
+drmaapool_job="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"
+[ -d "$drmaapool_folder" ] || exit 1  # The driver has gone.
+drmaapool_record="$drmaapool_folder/records/$drmaapool_job"
+umask 027
+echo "${SLURMD_NODENAME:-$HOSTNAME}" > "$drmaapool_record"
+trap 'echo $? 2> /dev/null >> "$drmaapool_record"' EXIT
+exec < /dev/null >> '/home/user/my work/drmaapool-logs'/"$drmaapool_job".log 2>&1 || exit
+
+# Stays with the last child, to learn its exit status, and passes the batch system's signals on.
+drmaapool_relay() {
+    local child=$! name signalled status
+    set +e
+    for name in TERM INT HUP USR1 USR2; do
+        trap "kill -$name $child 2> /dev/null; signalled=yes" $name
+    done
+    while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child 2> /dev/null; do
+        :
+    done
+    exit $status
+}
+
+(
+trap : EXIT; trap - EXIT  # Until a subshell sets a trap, it lists its parent's.
+. "$drmaapool_folder/driver-variables.sh" || exit
+unset OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS BLIS_NUM_THREADS NUMEXPR_NUM_THREADS NUMBA_NUM_THREADS VECLIB_MAXIMUM_THREADS
+cd '/home/user/my work' || exit
+trap 'status=$?; [ "${BASH_SOURCE[0]}" != "$0" ] || exit $status' ERR
+module load python
+trap - ERR
+. "$drmaapool_folder/env.sh" || exit
+set -- '/opt/it'"'"'s here/python' start.py spec.json "$SECONDS"
+[ -n "$(trap -p EXIT)" ] || exec "$@"
+"$@" &  # The prologue's trap needs its shell.
+drmaapool_relay
+) &
+drmaapool_relay
