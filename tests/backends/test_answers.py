@@ -117,7 +117,23 @@ def test_nonsense_is_not_a_refusal_nor_a_job_gone(name, output):
 def test_cancelling_an_ended_job_is_no_error(path, command):
     run = Player({"qdel": recorded(path, command)})
     of(path).cancel(["1", "2"], run)
-    assert run.commands == ["qdel 1 2"]
+    assert sorted(" ".join(run.commands).replace("qdel", "").split()) == ["1", "2"]
+
+
+def test_openpbs_deletes_one_job_or_range_at_a_time_from_the_last():
+    run = Player({"qdel": said("")})
+    backend("pbs").cancel(["4.h", "5.h", *(f"6[{n}].h" for n in (3, 1, 2, 7, 9, 10))], run)
+    names = ("6[9-10].h", "6[7].h", "6[1-3].h", "5.h", "4.h")
+    assert run.commands == [f"qdel {name}" for name in names]
+
+
+def test_of_many_openpbs_jobs_only_those_that_wait_are_deleted_together():
+    states = {5: "R", 6: "R", 8: "Q", 9: "H", 10: "Q", 11: "Q", 12: "Q"}
+    listing = "".join(f"Job Id: {n}.h\n    job_state = {s}\n\n" for n, s in states.items())
+    gone = "qstat: Unknown Job Id 7.h\nqstat: Unknown Job Id 13.h\n"
+    run = Player({"qstat": Output(153, listing, gone), "qdel": said("")})
+    backend("pbs").cancel(sorted(f"{n}.h" for n in range(5, 14)), run)
+    assert run.commands[1:] == ["qdel 8.h 9.h 10.h 11.h 12.h", "qdel 6.h", "qdel 5.h"]
 
 
 def test_slurm_status():

@@ -95,6 +95,16 @@ def test_the_life_of_jobs(system):
     assert system.cancel()
 
 
+@pytest.mark.parametrize(
+    "system", ["torque", "pbs", "torque-standin", "pbs-standin"], indirect=True
+)
+def test_scattered_elements_of_an_array_are_cancelled_and_no_others(system):
+    ids = system.submit(count=8, native=("-h",))
+    wait_until(lambda: system.live() == ids and "created" not in system.status()[ids[-1]].reason)
+    system.backend.cancel([ids[n] for n in (0, 1, 3, 5, 7)], system.run)
+    wait_until(lambda: system.live() == [ids[n] for n in (2, 4, 6)])
+
+
 @pytest.mark.parametrize("system", REAL + STAND_INS, indirect=True)
 def test_an_unknown_queue_is_refused(system):
     with pytest.raises(SubmitError, match=r"(?i)queue|partition"):
