@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from drmaapool.backends import Unavailable
@@ -27,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
     from drmaapool.cli.pools import Queue, find_pools
     from drmaapool.submit.record import remove_folders
 
-    pools = find_pools(load_options(options_from(args), for_pool=True).shared_dir)
+    shared_dir = load_options(options_from(args), for_pool=True).shared_dir
+    pools = find_pools(shared_dir)
     for pool in pools:
         if pool.life == "unknown":
             print(
@@ -51,4 +53,26 @@ def run(args: argparse.Namespace) -> int:
             continue
         cancel, remove = ("would cancel", "remove") if args.dry_run else ("cancelled", "removed")
         print(f"{pool.name}: {cancel} {' '.join(ids) or 'no job'}, and {remove} its files.")
+    return max(status, _clean_runs(shared_dir, args.dry_run))
+
+
+def _clean_runs(shared_dir: str, dry_run: bool) -> int:
+    """Remove the private folders of `drmaapool run` jobs that were cancelled or killed."""
+    from drmaapool.driver.errand import find_errands
+    from drmaapool.driver.follow import is_abandoned
+
+    status = 0
+    for errand in find_errands(shared_dir):
+        name = os.path.basename(errand.folder)
+        try:
+            if not is_abandoned(errand):
+                continue
+        except (Unavailable, OSError) as error:
+            print(f"{name}: not cleaned, so try again later. {error}", file=sys.stderr)
+            status = 1
+            continue
+        if not dry_run:
+            errand.tidy()
+        remove = "would remove" if dry_run else "removed"
+        print(f"{name}: its job has ended; {remove} its private folder.")
     return status

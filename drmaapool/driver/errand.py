@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
 import os
 import pickle
 import shutil
+import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -53,6 +56,7 @@ class Errand:
 
     Attributes:
         python_version: With ``path``, what ``start.py`` reads.
+        host: Where the first job was submitted.
         folder: The private folder.
         request: The fields of each job's `JobRequest`.
         environ: The environment in which jobs are submitted.
@@ -60,6 +64,7 @@ class Errand:
 
     python_version: str
     path: list[str]
+    host: str
     folder: str
     log: str
     command: list[str]
@@ -86,6 +91,7 @@ class Errand:
         errand = cls(
             python_version=".".join(map(str, sys.version_info[:2])),
             path=import_path(),
+            host=socket.gethostname(),
             folder=folder.path,
             log=os.path.join(logs, f"{name}.log"),
             command=[options.python or sys.executable, "-u", *arguments],
@@ -184,3 +190,13 @@ class Errand:
     @property
     def _progress_path(self) -> str:
         return f"{self.log.removesuffix('.log')}.json"
+
+
+def find_errands(shared_dir: str) -> list[Errand]:
+    """This user's errands that still have their private folder, the oldest first."""
+    errands = []
+    for path in sorted(glob.glob(os.path.join(glob.escape(shared_dir), "run-*", _ERRAND_FILE))):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if os.stat(path).st_uid == os.getuid():
+                errands.append(Errand.read(path))
+    return errands

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import sys
 import time
 
-from drmaapool.backends import Backend, JobStatus, Unavailable
+from drmaapool.backends import Backend, JobRequest, JobStatus, Unavailable
 from drmaapool.backends.shell import run_command
 from drmaapool.cluster.job import FINAL_STATES
 from drmaapool.driver.errand import Errand, Progress
@@ -36,6 +37,25 @@ def look(errand: Errand, backend: Backend, jobs: list[str]) -> JobStatus | None:
             "Check --queue, --walltime and the resources against the site's limits."
         )
     return None if status is None or status.state in FINAL_STATES else status
+
+
+def is_abandoned(errand: Errand) -> bool:
+    """Whether its last job has gone without tidying up. Raises `Unavailable`."""
+    count = len(errand.progress().jobs)
+    # Another host may be on another cluster, whose queue says nothing of this errand.
+    if not count or errand.host != socket.gethostname():
+        return False
+    backend = errand.backend()
+    # In this order, since a job submits its successor before it ends.
+    for script in (errand.script(count), errand.script(count + 1)):
+        if SpawnRouter.suits(backend):
+            if spawned_jobs(script):
+                return False
+        elif ids := backend.find(JobRequest("", script), run_command):
+            statuses = backend.status(ids, run_command).values()
+            if any(status.state not in FINAL_STATES for status in statuses):
+                return False
+    return True
 
 
 def follow(errand: Errand, backend: Backend) -> int:

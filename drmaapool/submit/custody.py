@@ -44,6 +44,7 @@ class Custody:
         self._in_flight: list[JobRequest] = []
         self._lost: list[_Lost] = []
         self._closing = False
+        self._closed_at = 0.0
         self._news = False
         self._failing = False
         self._cancel_failing = False
@@ -120,7 +121,7 @@ class Custody:
         timeouts = self._setup.timeouts
         start = time.monotonic()
         with self._changed:
-            self._closing = True
+            self._closing, self._closed_at = True, start
             self._failing = self._cancel_failing = False
             self.cancel(list(self._live))
             while not self._settled() and not self._failing:
@@ -190,7 +191,9 @@ class Custody:
                     self._failing, self._cancel_failing = not done, not cancelled
                 self._changed.notify_all()
                 if done and closing:
-                    pause = min(max(0.02, pause * 1.5), 2)
+                    # Someone waits for the first answers, but a job can take an hour to leave.
+                    longest = max(2, (time.monotonic() - self._closed_at) / 10)
+                    pause = min(max(0.02, pause * 1.5), longest, _LONGEST_PAUSE)
                 else:
                     pause = min(max(0.5, pause * 2), _LONGEST_PAUSE)
                 unfinished = self._to_cancel or self._lost or (self._closing and self._live)

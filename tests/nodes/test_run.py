@@ -10,7 +10,7 @@ import pytest
 
 from tests.routes import LOCAL, SGE, SLURM, on
 from tests.scripts import write_script
-from tests.systems import wait_until
+from tests.systems import command, wait_until
 
 WAIT_FOR_GO = """
 import json, os, sys, time, drmaapool
@@ -109,6 +109,20 @@ def test_a_cancelled_job_is_not_resubmitted(route, here, run):
     wait_until(lambda: not route.is_live(job_id))
     assert jobs_of(here) == [job_id]
     assert os.listdir(here / "shared") == []
+
+
+@on(SGE, SLURM)
+def test_clean_removes_the_folder_of_a_job_that_never_started(route, here, run):
+    def left_after_clean():
+        assert command(sys.executable, "-m", "drmaapool", "clean").returncode == 0
+        return os.listdir(here / "shared")
+
+    job_id, log = announced(run("", f"--native={route.hold}"))
+    assert len(left_after_clean()) == 1
+    route.cancel(job_id)
+    wait_until(lambda: not route.is_live(job_id))
+    assert left_after_clean() == []
+    assert os.path.exists(log)
 
 
 @on(LOCAL)
