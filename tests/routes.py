@@ -176,6 +176,7 @@ LOCAL = Local("local")
 SGE = GridEngine("sge", "drmaa")
 SLURM = Slurm("slurm", "commands")
 TORQUE = Pbs("torque", "commands")
+PBS = Pbs("pbs", "commands")
 BATCH_ROUTES = [
     SGE,
     GridEngine("sge", "commands"),
@@ -183,7 +184,7 @@ BATCH_ROUTES = [
     Slurm("slurm", "drmaa"),
     TORQUE,
     Pbs("torque", "drmaa"),
-    Pbs("pbs", "commands"),
+    PBS,
     Pbs("pbs", "drmaa"),
 ]
 ROUTES = [LOCAL, *BATCH_ROUTES]
