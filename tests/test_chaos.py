@@ -13,7 +13,7 @@ from tests.systems import require
 def test_a_map_outlives_every_kind_of_fault(system):
     require(system)
     outcome = run(system, items=3000, faults=12, seed=1)
-    assert not outcome.problems, f"The logs are in {outcome.folder}"
+    assert not outcome.problems, "\n".join([*outcome.problems, f"Logs: {outcome.folder}"])
     assert set(outcome.hits) == set(SHARES)
     assert outcome.delivered == 3000
 

@@ -15,9 +15,9 @@ drmaapool_relay() {
     for name in TERM INT HUP USR1 USR2; do
         trap "kill -$name $child 2> /dev/null; signalled=yes" $name
     done
-    while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child 2> /dev/null; do
+    while signalled=; wait $child; status=$?; [ -n "$signalled" ] && kill -0 $child; do
         :
-    done
+    done 2> /dev/null  # Of a child that was killed, bash would print the whole source.
     exit $status
 }
 

@@ -73,12 +73,14 @@ def use_the_panel(lab, folder):
     assert link.startswith("http://127.0.0.1:")
     assert lab.page.request.get(link).ok
 
-    # The cell waits for the file `go`, so the panel is seen to work while the kernel is busy.
-    run(lab, "map")
-    expect(panel).to_contain_text("30 of 40 · 1 failed")
     enter(fewest, "0")
     enter(most, "3")
     press(panel, "Adapt")
+    expect(panel).to_contain_text("adapts from 0 to 3")
+
+    # The cell waits for the file `go`, so the panel is seen to move while the kernel is busy.
+    run(lab, "map")
+    expect(panel).to_contain_text("30 of 40 · 1 failed")
     expect(panel).to_contain_text("3 workers · adapts from 0 to 3")
     lab.photograph(panel=panel)
     (folder / "go").touch()

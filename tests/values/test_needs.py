@@ -143,7 +143,7 @@ def test_the_decorator_takes_every_field():
         ({"gpus": True}, "whole number"),
         ({"nodes": 2}, "needs `ranks`"),
         ({"ranks": 3, "nodes": 2}, "evenly"),
-        ({"launcher": {"cpus": 1}}, "must be a Resources"),
+        ({"launcher": 1}, "must be a Resources"),
         ({"launcher": Resources(ranks=2)}, "one process"),
         ({"memroy": "1GB"}, "Did you mean `memory`"),
         ({"walltime": "1h"}, "Did you mean `duration`"),
