@@ -36,7 +36,18 @@ DRIVER = """
 
 @on(TORQUE, PBS)
 def test_a_submitted_driver_fills_its_job_through_pbsdsh(route, here):
-    words = ["run", "--follow", "--backend", route.backend, "--cpus", "3", "--walltime", "3min"]
+    words = [
+        "run",
+        "--follow",
+        "--backend",
+        route.backend,
+        "--via",
+        route.via,
+        "--cpus",
+        "3",
+        "--walltime",
+        "3min",
+    ]
     script = write_script(here, DRIVER).name
     result = subprocess.run(
         [sys.executable, "-m", "drmaapool", *words, script],
