@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drmaapool.backends import Unavailable
+from drmaapool.backends.values import Node
 from drmaapool.errors import ConfigError
 from tests.backends.replay import (
     CLUSTERS,
@@ -248,3 +249,11 @@ def test_grid_engine_without_qconf():
 def test_an_outage_is_not_a_site_without_parallel_environments():
     with pytest.raises(Unavailable):
         command_line("sge", {"qconf": recorded("sge/controller_down.txt", "qstat")}, cpus=2)
+
+
+@pytest.mark.parametrize("name", ["torque", "pbs"])
+def test_pbsdsh_is_given_a_nodes_first_line_in_the_node_file(name, tmp_path):
+    (tmp_path / "hosts").write_text("a\na\nb\nb\n")
+    environ = {"PBS_NODEFILE": str(tmp_path / "hosts")}
+    words = backend(name).node_command(Node("b", 2, None, None), environ, Player({}))
+    assert words == ["pbsdsh", "-n", "2", "--"]

@@ -9,7 +9,7 @@ import pytest
 
 import drmaapool
 from tests.behaviour.conftest import BATCH_ROUTES, WITHOUT_COMMANDS
-from tests.routes import TORQUE, on
+from tests.routes import TORQUE, Pbs, on
 from tests.scripts import run_script
 from tests.systems import command, wait_until
 
@@ -49,6 +49,16 @@ def test_sixteen_workers_are_one_submission(route, here):
     if route.via != "drmaa" or route.backend in ("sge", "slurm"):
         assert len({re.match(r"\d+", job_id)[0] for job_id in ids}) == 1
     wait_until(lambda: not route.live(ids))
+
+
+@on(*(route for route in BATCH_ROUTES if isinstance(route, Pbs)))
+def test_many_waiting_jobs_are_cancelled_and_the_server_lives_on(route, here):
+    with drmaapool.Pool(20, native=route.hold, **route.options) as pool:
+        pool.map_async(abs, range(100))
+        ids = wait_until(lambda: [job.id for job in pool.cluster.jobs()])
+        wait_until(lambda: len(route.live(ids)) == 20)
+    wait_until(lambda: not route.live(ids))
+    assert command("qstat", "-B").returncode == 0
 
 
 @pytest.mark.compat
