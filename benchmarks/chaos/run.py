@@ -70,11 +70,18 @@ def run(system: str, items: int, faults: int, seed: int) -> Outcome:
                 _Run(rig, outcome, items, faults, seed).go()
             finally:
                 kill_all(outcome.folder)
+                _keep_daemons_logs(outcome.folder)
     finally:
         if not outcome.problems:
             shutil.rmtree(outcome.folder, ignore_errors=True)
     outcome.seconds = time.monotonic() - began
     return outcome
+
+
+def _keep_daemons_logs(folder: Path) -> None:
+    """Copy them out of the rig, which is removed when it stops."""
+    for path in (*folder.glob("rig/*/log/*"), *folder.glob("rig/*/spool/**/messages")):
+        shutil.copy(path, folder / f"{path.parent.name}-{path.name}")
 
 
 class _Run:

@@ -163,6 +163,10 @@ class Backend:
         """Variables to add to ``environ`` for a process that is to load this system's libdrmaa."""
         return {}
 
+    def drmaa_contact(self) -> str:
+        """The contact string with which to open a new session; empty for the library's own."""
+        return ""
+
     def drmaa_job_id(self, raw: str, request: JobRequest) -> str:
         """Turn an id from libdrmaa into the ``job_id`` of `job_info`, or raise `Unavailable`."""
         if not raw.strip():

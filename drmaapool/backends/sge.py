@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -264,6 +265,11 @@ class GridEngine(Backend):
             # Otherwise a job that cannot start vanishes, where qsub's stays in Eqw with the reason.
             "SGE_DRMAA_ALLOW_JOB_ERROR_STATE": "true",
         }
+
+    def drmaa_contact(self) -> str:
+        # After qmaster restarts, execd keeps the ended jobs of a DRMAA session listed, and in their
+        # slots, for ten minutes. It spares a session whose name begins as qsub's does.
+        return f"session=JAPI_SSK.{uuid.uuid4().hex}"
 
     def native_specification(self, request: JobRequest) -> str | None:
         options = self._options(request, [])

@@ -242,7 +242,7 @@ class Session:
             system, implementation = self._call("describe")
             if not self._backend.owns_library(system, implementation):
                 raise NoLibrary(f"it is for {system!r}, not for {self._backend.name}")
-            self.contact = self._call("initialize", self.contact)
+            self.contact = self._call("initialize", self.contact or self._backend.drmaa_contact())
             if fault := self._backend.library_fault(self._call("attributes")):
                 raise NoLibrary(fault)
         except BaseException as error:

@@ -59,7 +59,9 @@ def _route(route: Mapping[str, Any] | None) -> list[str]:
         verdict = "usable" if library["usable"] else "of no use"
         lines.append(f"  {library['path']} is {verdict}: {library['verdict']}")
     if route["note"]:
-        lines.append(f"  not through DRMAA: {route['note'].splitlines()[0]}")
+        # The note goes on to list the libraries, which stand above.
+        why = route["note"].splitlines()[0].removesuffix(" Tried:")
+        lines.append(f"  not through DRMAA: {why}")
     return lines
 
 
