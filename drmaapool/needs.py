@@ -129,6 +129,8 @@ def resources(function: Any = None, /, **needs: Unpack[_Needs]) -> Any:
 
 def needs_of(function: object) -> Resources | None:
     """What `resources` declared for a callable, or for the one that it wraps."""
+    if type(function) is types.FunctionType and not function.__dict__:
+        return None  # The usual case, and asked once for each `submit`.
     for _ in range(100):  # A proxy may claim to wrap something for ever.
         needs = getattr(function, NEEDS_ATTRIBUTE, None)
         if isinstance(needs, Resources):

@@ -12,13 +12,18 @@ from distributed import Client
 from drmaapool.cluster.hub import Hub
 from drmaapool.errors import Error
 from drmaapool.pool.seats import Flight, Post
-from drmaapool.pool.work import PackedFunction
+from drmaapool.pool.work import PackedFunction, Work
 from drmaapool.worker.crew import run_batch
 from drmaapool.worker.messages import Abort, Batch, Blob, Forget, Frame
 from drmaapool.worker.packing import LARGE_FRAME
 
 _SPARE_FUNCTIONS = 16
 _SPARE_BYTES = 64 * 1024**2
+# How fast a function gets into a runner, the seconds for which that is not worth a thought, and
+# for how many such transfers the first job has a map to itself.
+_BYTES_PER_SECOND = 200e6
+_NEGLIGIBLE = 0.02
+_HEAD_START = 3
 
 
 class Courier:
@@ -61,6 +66,18 @@ class Courier:
         )
         key = f"{work.tally.label.strip('<>')}-{flight.id}"
         flight.task = self.client.submit(run_batch, batch.pack(), key=key, workers=[post.id])
+
+    def better_left(self, work: Work, post: Post, posts: Iterable[Post], now: float) -> bool:
+        """Whether the jobs that hold a large function may be done before this one could have it."""
+        function = work.function
+        if function is None or (blob := self._blobs.get(function)) is None or blob in post.blobs:
+            return False
+        transfer = len(function[1]) / _BYTES_PER_SECOND
+        if transfer < _NEGLIGIBLE or now - work.tally.began > _HEAD_START * transfer:
+            return False
+        if (work.sizer.seconds or 0) * len(work.backlogs[post.shape]) > transfer:
+            return False
+        return any(blob in other.blobs and other.shape == post.shape for other in posts)
 
     def abort(self, flight: Flight) -> None:
         flight.aborted = True

@@ -313,6 +313,8 @@ class Engine:
         self, seat: Seat, work: Work, placement: Placement, courier: Courier, now: float
     ) -> bool:
         """Send the worker a batch of this work, if it has one that the worker may run."""
+        if courier.better_left(work, seat.post, self._posts.values(), now):
+            return False
         load = next_load(work, seat, placement, self._verdicts)
         if load is None:
             return False

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from drmaapool.errors import ConfigError
 from drmaapool.pool.calls import CallWork
+from drmaapool.pool.condition import LazyCondition
 from drmaapool.pool.engine import Engine
 from drmaapool.pool.front import Front, MapOptions
 from drmaapool.pool.maps import MapWork, StreamWork
@@ -45,9 +46,12 @@ threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 class Future(concurrent.futures.Future[T]):
     """A standard future, which can also be stopped while it runs."""
 
-    _calls: CallWork
-    _index = -1
-    _broken: list[BaseException]
+    def __init__(self, calls: CallWork, broken: list[BaseException]) -> None:
+        super().__init__()
+        self._condition = LazyCondition()  # type: ignore[assignment]
+        self._calls = calls
+        self._index = -1
+        self._broken = broken
 
     def running(self) -> bool:
         """Whether the call has been sent to a worker, and so cannot be cancelled."""
@@ -127,8 +131,7 @@ class Executor(Front, concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Start ``fn(*args, **kwargs)``. Many small calls are batched."""
         self._check_open()
-        future: Future[T] = Future()
-        future._calls, future._broken = self._calls, self._broken
+        future: Future[T] = Future(self._calls, self._broken)
         future._index = self._call((fn, args, kwargs), future)
         return future
 

@@ -50,7 +50,7 @@ class MapWork(Work):
     ) -> None:
         super().__init__(label, settings)
         self.style = "star" if star else "item"
-        self._function = function
+        self.function: PackedFunction = function
         self._route = route
         self._route_of = route_of
         self._store = store
@@ -72,7 +72,7 @@ class MapWork(Work):
         self._input_ended(len(items))
 
     def cargo(self, span: Span) -> tuple[list[PackedFunction], Sequence[Any]]:
-        return [self._function], span.items
+        return [self.function], span.items
 
     def deliver(self, indices: Sequence[int], values: list[Any]) -> None:
         with self._lock:

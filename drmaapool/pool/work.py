@@ -46,10 +46,12 @@ class Work:
 
     Attributes:
         backlogs: The items that wait, by the shape of job that they need.
+        function: The function of all its items, if they have the same.
         over: Whether nothing more is wanted of it.
     """
 
     style: Literal["item", "star", "call"]
+    function: PackedFunction | None = None
 
     def __init__(self, label: str, settings: Settings) -> None:
         self.settings = settings

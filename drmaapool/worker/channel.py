@@ -20,7 +20,7 @@ from drmaapool.worker.packing import LARGE_FRAME
 
 # A large message goes in parcels. A job then never holds a second copy of a large result, and
 # small messages pass in between.
-_PARCEL = 4 * 1024**2
+_PARCEL = 8 * 1024**2
 
 
 class _Arrival:

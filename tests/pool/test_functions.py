@@ -30,6 +30,17 @@ def test_arrays_and_data_frames_travel_and_stay_writable(pool):
     pd.testing.assert_frame_equal(returned, frame.assign(y=frame.x + 1))
 
 
+def test_a_large_function_reaches_every_job_that_the_work_needs(pool, tmp_path):
+    ballast = bytes(30_000_000)
+
+    def meet(number):
+        (tmp_path / str(number)).touch()
+        f.wait_for(tmp_path / str(1 - number))
+        return len(ballast)
+
+    assert pool.map_async(meet, [0, 1]).get(60) == [len(ballast)] * 2
+
+
 def test_a_result_of_three_gigabytes(pool):
     import numpy as np
 
