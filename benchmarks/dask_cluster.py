@@ -147,7 +147,7 @@ def table(rounds: dict[str, list[dict[str, float]]], workers: int) -> str:
     return "\n".join(lines)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=2, help="clusters of each kind (default 2)")
     parser.add_argument("--workers", type=int, default=16, help="workers in each (default 16)")
@@ -173,4 +173,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
