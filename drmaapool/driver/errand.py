@@ -21,6 +21,7 @@ from drmaapool.backends import Backend, JobRequest, portable_environment
 from drmaapool.cluster import script
 from drmaapool.cluster.blueprint import current_umask
 from drmaapool.cluster.folder import Folder, new_name
+from drmaapool.driver import prelude
 from drmaapool.errors import ConfigError
 from drmaapool.options import Options
 from drmaapool.submit import Submitter
@@ -33,6 +34,7 @@ from drmaapool.worker.spec import BACKEND_FILE, START_FILE
 FORMAT = 1
 
 _ERRAND_FILE = "errand.json"
+_PRELUDE_FILE = "prelude.py"
 _SCRIPT_FILE = "job.sh"
 
 
@@ -88,6 +90,9 @@ class Errand:
         logs = options.log_dir or os.path.abspath("drmaapool-logs")
         folder = Folder(options.shared_dir, name)
         environ = portable_environment(os.environ, backend)
+        if resubmit and arguments[0].endswith(".py"):
+            with open(prelude.__file__, "rb") as file:
+                arguments = [folder.write(_PRELUDE_FILE, file.read()), *arguments]
         errand = cls(
             python_version=".".join(map(str, sys.version_info[:2])),
             path=import_path(),

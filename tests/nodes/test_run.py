@@ -40,6 +40,15 @@ with drmaapool.Pool(1, backend=sys.argv[1], env={"LEG": leg}) as pool:
         print(*(job.id for job in pool.cluster.jobs()), file=file)
     print(json.dumps(pool.map(square, range(12), chunksize=1, checkpoint="squares")))
 """
+AS_UNDER_PYTHON = """
+import atexit, pickle, sys
+
+def f(x: int): ...
+
+facts = sys.argv, sys.path[0], __file__, f.__annotations__
+atexit.register(lambda: print(facts, pickle.dumps(f)))
+1 / 0
+"""
 
 
 @pytest.fixture
@@ -131,8 +140,20 @@ def test_resubmissions_are_used_up(here, run):
     result = run("import time; time.sleep(600)", "-f", "--resubmit", "1", "--walltime", "4s")
     assert result.returncode == 124
     assert "--resubmit is used up" in result.stdout
+    assert "Traceback" not in result.stdout
     assert len(jobs_of(here)) == 2
     assert os.listdir(here / "shared") == []
+
+
+@on(LOCAL)
+@pytest.mark.compat
+def test_a_script_that_may_be_resubmitted_runs_as_under_python(here, run):
+    result = run(AS_UNDER_PYTHON, "-f", "--resubmit", "1", "--walltime", "10min", arguments=["a"])
+    (script,) = here.glob("*.py")
+    plain = command(sys.executable, "-u", str(script), "a")
+    assert result.returncode == plain.returncode == 1
+    assert "ZeroDivisionError" in plain.stderr
+    assert plain.stderr + plain.stdout in result.stdout
 
 
 @on(SLURM)
