@@ -6,6 +6,7 @@ import pytest
 
 from drmaapool import ConfigError
 from drmaapool.cli.map.items import parse_items
+from tests.cli.running import drmaapool
 
 ITEMS = ["a.dat", "two words", " indented", 'Zoë\'s "best"', "星\u2028x", "# 1"]
 TEXT = "\n".join(ITEMS) + "\n"
@@ -39,6 +40,13 @@ def test_a_list_may_be_empty(data):
 
 def test_zero_bytes_separate_exact_items():
     assert parse_items(b"a\nb \0\xff\0", "list", null=True) == ["a\nb ", os.fsdecode(b"\xff")]
+
+
+def test_a_list_does_not_depend_on_the_locale():
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = ["map", "--backend=local", "-P1", "echo"]
+    result = drmaapool(*words, text=False, input="Zoë\n".encode(), env=os.environ | ascii_only)
+    assert (result.stdout, result.stderr) == ("Zoë\n".encode(), b"")
 
 
 def test_an_odd_name_of_a_real_file_is_kept(here):

@@ -40,16 +40,28 @@ def parse_items(data: bytes, source: str, *, null: bool) -> list[str]:
     for number, line in enumerate(lines, 1):
         line = line.lstrip("\ufeff")
         item = line.rstrip()
-        if item and (item != line or _UNDECODED.search(item)) and os.path.lexists(line):
+        if (
+            item
+            and (item != line or _UNDECODED.search(item))
+            and os.path.lexists(_as_argument(line))
+        ):
             item = line  # Odd, but a file has this very name.
         elif _UNDECODED.search(item):
             raise ConfigError(
-                f"{source}, line {number}: {os.fsencode(item)!r} is not UTF-8. "
-                "Save the list as UTF-8."
+                f"{source}, line {number}: {_utf8(item)!r} is not UTF-8. Save the list as UTF-8."
             )
         if item:
-            items.append(item)
+            items.append(_as_argument(item))
     return items
+
+
+def _utf8(item: str) -> bytes:
+    return item.encode("utf-8", "surrogateescape")
+
+
+def _as_argument(item: str) -> str:
+    """What reaches the command as UTF-8, even where the locale has another encoding."""
+    return os.fsdecode(_utf8(item))
 
 
 def _decode(data: bytes, source: str) -> str:
