@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -66,7 +67,8 @@ class Front:
             options = dataclasses.replace(options, workers_per_job=options.processes)
         self._options = options
         self._first_path = set(import_path())
-        setup = initializer and self._pack(functools.partial(initializer, *initargs))
+        self._initializer = initializer and functools.partial(initializer, *initargs)
+        setup = self._pack(self._initializer) if self._initializer else None
         fleet = Fleet(options, "pool")
         capacity = fleet.backend.capacity()
         default = fleet.blueprint.room or (capacity[0] if capacity else _CLUSTER_PROCESSES)
@@ -182,7 +184,7 @@ class Front:
         if (checkpoint := options.get("checkpoint")) is not None:
             from drmaapool.pool.checkpoint import open_store
 
-            store = open_store(checkpoint, function, star=star)
+            store = open_store(checkpoint, function, star=star, initializer=self._initializer)
         return kind(
             label_of(function),
             settings,
@@ -201,7 +203,7 @@ class Front:
                 raise ConfigError(f"A map has no `{name}`. {suggest(name, known, 'keywords')}")
         if given.get("errors", "raise") not in ("raise", "return"):
             raise ConfigError(f'errors={given["errors"]!r} must be "raise" or "return".')
-        if chunksize is not None and chunksize < 1:
+        if chunksize is not None and (chunksize := operator.index(chunksize)) < 1:
             raise ValueError(f"Chunksize must be 1+, not {chunksize}")
 
         def pick(name: str, parse: Callable[[Any, str], Any]) -> Any:

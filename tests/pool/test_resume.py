@@ -74,6 +74,20 @@ def test_other_bound_arguments_are_refused_unless_allowed(pool, tmp_path):
     assert pool.map(other, [1, 2], checkpoint=allowed) == [11, 22]
 
 
+def test_another_initializer_argument_or_command_line_is_refused(tmp_path, monkeypatch):
+    def run(argument):
+        with drmaapool.Pool(1, f.square, [argument], backend="local") as pool:
+            return pool.map(lambda x: x + len(sys.argv), [1], checkpoint=tmp_path / "c")
+
+    monkeypatch.setattr(sys, "argv", ["script"])
+    assert run(1) == run(1) == [2]
+    with pytest.raises(drmaapool.ConfigError, match="initializer"):
+        run(2)
+    sys.argv.append("--other")
+    with pytest.raises(drmaapool.ConfigError, match=r"sys\.argv"):
+        run(1)
+
+
 def test_a_running_map_holds_its_checkpoint_and_an_ended_one_lets_go(pool, tmp_path):
     start = functools.partial(pool.map_async, f.wait_for, checkpoint=tmp_path / "c")
     with pytest.raises(TypeError):

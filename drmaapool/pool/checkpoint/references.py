@@ -40,6 +40,8 @@ def variables_of(function: FunctionType) -> dict[str, object]:
         for name in names
         if name in function.__globals__ and not name.startswith("__")
     }
+    if "argv" in attributes and any(value is sys for value in variables.values()):
+        variables["sys.argv"] = sys.argv[1:]
     waiting, visited = sorted(variables), set()
     while waiting:
         name = waiting.pop()

@@ -55,12 +55,18 @@ class Checkpoint:
 
 
 def open_store(
-    checkpoint: Checkpoint | str | os.PathLike[str], function: object, *, star: bool
+    checkpoint: Checkpoint | str | os.PathLike[str],
+    function: object,
+    *,
+    star: bool,
+    initializer: object = None,
 ) -> Store:
     """Open a checkpoint for a map of ``function``; ``star`` says that items are unpacked."""
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)
     parts = fingerprint(function) | {"whether it is map or starmap": ["starmap" if star else "map"]}
+    if initializer is not None:
+        parts |= {f"{name} (initializer)": part for name, part in fingerprint(initializer).items()}
     try:
         return Store(checkpoint, parts)
     except OSError as error:
