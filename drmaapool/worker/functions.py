@@ -15,13 +15,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from drmaapool.worker.messages import Frame
-from drmaapool.worker.packing import driver_classes, dumps, unpack
+from drmaapool.worker.packing import (
+    Pickler,
+    driver_classes,
+    dumps,
+    namespace_watchers,
+    reduce_generator,
+    unpack,
+    with_reducers,
+)
 
 _DEFINITIONS = (types.FunctionType, types.ModuleType, type)
 
 
 def _anchor() -> None:
     """Travels beside a function, to show the runner the namespace that they share."""
+
+
+def _reduce_environment(mapping: Any) -> Any:
+    return (getattr, (os, "environ")) if mapping is os.environ else mapping.__reduce_ex__(5)
+
+
+class _FunctionPickler(Pickler):
+    """After `from os import environ`, a function still means that of its own process."""
+
+    dispatch_table = with_reducers(Pickler.dispatch_table, {type(os.environ): _reduce_environment})
 
 
 def import_path() -> list[str]:
@@ -38,7 +56,21 @@ def pack_function(function: object, path: list[str]) -> tuple[bytes, bytes]:
         if issubclass(type(value), type) and value.__module__ == "__main__"
     ]
     anchor = types.FunctionType(_anchor.__code__, script)
-    return dumps((path, classes)), dumps((anchor, function))
+    if generator := getattr(sys.modules.get("numpy.random"), "RandomState", None):
+        for pickler in (Pickler, _FunctionPickler):
+            pickler.dispatch_table[generator] = reduce_generator
+    return dumps((path, classes, sys.argv)), dumps((anchor, function), _FunctionPickler)
+
+
+def _attributes(namespace: dict[str, Any]) -> dict[tuple[str, str], object]:
+    """The attributes of the script's own functions and classes, by their names."""
+    return {
+        (name, attribute): value
+        for name, owner in namespace.items()
+        if issubclass(type(owner), (types.FunctionType, type)) and owner.__module__ == "__main__"
+        for attribute, value in vars(owner).items()
+        if not (attribute.startswith("_") and attribute.endswith("_"))
+    }
 
 
 class Functions:
@@ -49,6 +81,8 @@ class Functions:
         self._loaded: dict[int, tuple[dict[str, Any], Any]] = {}
         self._namespace: dict[str, Any] = {}
         self._initialized: list[str] | None = None
+        self._attributes: list[tuple[str, Any, str]] = []
+        self._arrived: dict[int, dict[str, Any]] = {}
         # Python clears the globals of a module that nothing refers to.
         self._real_main = sys.modules["__main__"]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -71,8 +105,18 @@ class Functions:
         if blob is None or self._initialized is not None:
             return
         initializer = self.get(blob)
-        before = dict(self._namespace)
+        before, attributes = dict(self._namespace), _attributes(self._namespace)
         initializer()
+        self._attributes = [
+            (name, self._namespace[name], attribute)
+            for (name, attribute), value in _attributes(self._namespace).items()
+            if isinstance(value, dict | list | set)
+            or (name, attribute) not in attributes
+            or attributes[name, attribute] is not value
+        ]
+        namespace_watchers.append(
+            lambda namespace: self._arrived.update({id(namespace): namespace})
+        )
         self._initialized = [
             name
             for name, value in self._namespace.items()
@@ -80,15 +124,44 @@ class Functions:
             and not (isinstance(value, _DEFINITIONS) and before.get(name) is value)
         ]
 
+    def unpack(self, frames: Sequence[Frame]) -> Any:
+        """Unpickle, and keep what the initializer did from being undone.
+
+        The script's functions and classes come with the driver's values for globals and attributes.
+        """
+        if self._initialized is None:
+            return unpack(frames)
+        kept = [
+            (name, owner, attribute, vars(owner)[attribute])
+            for name, owner, attribute in self._attributes
+            if attribute in vars(owner)
+        ]
+        known = {
+            name: self._namespace[name] for name in self._initialized if name in self._namespace
+        }
+        try:
+            return unpack(frames)
+        finally:
+            namespaces, self._arrived = self._arrived.values(), {}
+            for name, owner, attribute, value in kept:
+                setattr(owner, attribute, value)
+                for namespace in namespaces:
+                    # A class stays the same object, but each pickle has its own copy of a function.
+                    if isinstance(namespace.get(name), types.FunctionType):
+                        setattr(namespace[name], attribute, value)
+            for namespace in namespaces:
+                if namespace.get("__name__") == "__main__":
+                    namespace.update(known)
+
     def get(self, blob: int) -> Callable[..., Any]:
         """The function, with what the initializer left in the globals."""
         if blob not in self._loaded:
             context, body = self._packed[blob]
-            path, classes = unpack([context])
+            path, classes, sys.argv[:] = unpack([context])
             driver_classes.update(classes)
             sys.path.extend(entry for entry in path if entry not in sys.path)
             importlib.invalidate_caches()
-            anchor, loaded = unpack([body])
+            anchor, loaded = self.unpack([body])
             if getattr(loaded, "__module__", None) == "__main__":
                 anchor.__globals__.setdefault(getattr(loaded, "__qualname__", "_"), loaded)
             self._loaded[blob] = anchor.__globals__, loaded

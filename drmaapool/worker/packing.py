@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
+import importlib
 import io
 import marshal
 import pickle
+import random
 import re
 import resource
 import sys
 import traceback
 import types
-from collections.abc import Sequence
+import weakref
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -29,8 +34,57 @@ _MAY_BE_MEMORY = re.compile(
 driver_classes: set[str] = set()
 """In a runner: the names of the classes at the top level of the driver's script."""
 
+namespace_watchers: list[Callable[[dict[str, Any]], object]] = []
+"""Each is shown the globals of every function of the script that is unpickled."""
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+
+def _reduce_cached(wrapper: Any) -> Any:
+    name = getattr(wrapper, "__qualname__", "<unnamed>")
+    if wrapper.__module__ != "__main__" and "<" not in name:
+        return name
+    # Pickle would look for it by name, in a script that the runner has not run.
+    return _cached, (wrapper.__wrapped__, wrapper.cache_parameters())
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_weak_keys(mapping: Mapping[Any, Any]) -> Any:
+    return weakref.WeakKeyDictionary, (), None, None, iter(list(mapping.items()))
+
+
+def _own_generator(module: str) -> Any:
+    return importlib.import_module(module).random.__self__
+
+
+def reduce_generator(generator: Any) -> Any:
+    """Pickle a random generator, unless it is the one that each process has its own of."""
+    # `from random import random` gives a method of the module's hidden generator. With a copy of
+    # that, every worker and every map would draw the same numbers.
+    for module in ("random", "numpy.random"):
+        if module in sys.modules and generator is _own_generator(module):
+            return _own_generator, (module,)
+    return generator.__reduce_ex__(5)
+
+
+def with_reducers(table: ChainMap[type, Any], reducers: Mapping[type, Any]) -> ChainMap[type, Any]:
+    """A dispatch table with more in it. It gets no new link, which would cost every object."""
+    return ChainMap({**table.maps[0], **reducers}, *table.maps[1:])
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, for what a script that was written for multiprocessing may hold."""
+
+    dispatch_table = with_reducers(
+        cloudpickle.Pickler.dispatch_table,
+        {
+            random.Random: reduce_generator,
+            type(functools.cache(len)): _reduce_cached,
+            weakref.WeakKeyDictionary: _reduce_weak_keys,  # `singledispatch` has one.
+        },
+    )
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:
             # cloudpickle drops the file name, which a traceback needs.
@@ -40,16 +94,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Sent back by value, a class would replace the driver's own methods with copies.
         if obj.__module__ == "__main__" and obj.__qualname__ in driver_classes:
             return _script_class, (obj.__qualname__,)
-        return super().reducer_override(obj)
+        recipe = super().reducer_override(obj)
+        if recipe is NotImplemented or isinstance(obj, type) or obj.__module__ != "__main__":
+            return recipe
+        return _script_function, recipe[:2], *recipe[2:]
+
+
+def _script_function(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    function = make(*arguments)
+    for watcher in namespace_watchers:
+        watcher(function.__globals__)
+    return function
 
 
 def _script_class(name: str) -> Any:
     return getattr(sys.modules["__main__"], name)
 
 
-def dumps(value: object, **options: Any) -> bytes:
+def dumps(value: object, pickler: type[Pickler] = Pickler, **options: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, protocol=5, **options).dump(value)
+    pickler(file, protocol=5, **options).dump(value)
     return file.getvalue()
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from drmaapool.worker import pipe, processes
 from drmaapool.worker.functions import Functions
 from drmaapool.worker.messages import Batch, Failure, Frame, Results, Returned, Run, Usage
-from drmaapool.worker.packing import pack, pack_failure, unpack
+from drmaapool.worker.packing import pack, pack_failure
 
 # Results of slower calls are packed one by one, so one that cannot be read spoils no other.
 _SLOW_CALL = 0.01
@@ -60,7 +60,7 @@ class Runner:
         cpu = _cpu_seconds()
         function = self._load(batch)
         try:
-            items = unpack(frames)[: run.limit]
+            items = self._functions.unpack(frames)[: run.limit]
         except BaseException as error:
             self._send(Returned(batch.id, pack_failure(error)), [])
             return

@@ -111,6 +111,58 @@ def test_a_script_written_for_multiprocessing(here):
     assert run_script(here, script).stdout == "caught\n"
 
 
+@pytest.mark.compat
+def test_a_script_keeps_its_idioms(here):
+    script = """
+        import functools, os, sys
+        from os import environ
+        from random import randint, random
+        from numpy.random import rand
+        from drmaapool import Pool
+
+        sys.argv[1:] = ["--fast"]
+        connection = None
+
+        class Task:
+            model = None
+
+            def run(self):
+                return connection, Task.model
+
+            def draw(self):
+                return random(), randint(0, 2**60), rand()
+
+        def set_up():
+            global connection
+            connection, Task.model, scale.factor = "open", "loaded", 10
+
+        def scale(x):
+            return scale.factor * x
+
+        @functools.cache
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+        @functools.singledispatch
+        def kind(x):
+            return "other"
+
+        kind.register(int, lambda x: "int")
+
+        with Pool(1, set_up, backend="local") as pool:
+            assert pool.map(lambda task: task.run(), [Task()]) == [("open", "loaded")]
+            assert pool.apply(lambda: Task.model) == "loaded"
+            assert pool.map(scale, [2]) == [20]
+            assert pool.map(fib, [80]) == [fib(80)]
+            assert pool.map(kind, [1, ""]) == ["int", "other"]
+            assert pool.apply(lambda: (sys.argv[1:], environ is os.environ)) == (["--fast"], True)
+            draws = [pool.apply(Task().draw) for _ in range(2)]
+            draws += [pool.apply(lambda task: task.draw(), [Task()]) for _ in range(2)]
+            print(len({number for draw in draws for number in draw}))
+    """
+    assert run_script(here, script).stdout == "12\n"
+
+
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_call_starts_a_pool_of_fresh_processes(pool, method):
     def inner():
