@@ -38,7 +38,10 @@ class Parser(argparse.ArgumentParser):
         namespace, rest = super().parse_known_args(args[:end], namespace)
         for word in rest:
             if word.startswith("-"):
-                self.error(f"there is no flag {word}. Put -- before items that start with a dash.")
+                self.error(
+                    f"there is no flag {word}. Put the whole command in quotes, and -- before "
+                    "items that start with a dash."
+                )
         namespace.operands = [*namespace.operands, *rest, *args[end + 1 :]]
         return namespace, []
 

@@ -29,6 +29,8 @@ BRACKETING = [
     "sh -c 'printf \"<%s>\" {}'",
     "env A=1 /bin/bash -o pipefail -ec 'printf %s \"<{}>\"'",
     "sh -c 'printf %s \"<$1>\"' sh {}",
+    "# don't split {}\nprintf '<%s>' {} # it's one",
+    "item={}; cat <<-END >/dev/null\n\tit's $item\n\tEND\nprintf '<%s>' {}",
 ]
 
 
@@ -53,6 +55,19 @@ def test_any_item_comes_through_unchanged(text, item):
 def test_an_item_that_would_be_code_is_refused(text):
     with pytest.raises(ConfigError, match="shell code of each item"):
         parse_command(text, "{}")
+
+
+@pytest.mark.parametrize("text", ["true;", "true |", "true &&", "wc # lines", "cat <<E\nx\nE"])
+def test_an_item_is_added_only_as_an_argument(text):
+    with pytest.raises(ConfigError, match="where the item goes"):
+        parse_command(text, "{}")
+
+
+def test_a_here_document_takes_the_item_from_a_variable():
+    with pytest.raises(ConfigError, match="here-document"):
+        parse_command("cat <<END\nload {}\nEND", "{}")
+    assert run("item={}; cat <<END\nload $item\nEND", "a b")[0] == b"load a b\n"
+    assert run("cat <<<{}\necho $(( (1<<2) )) a#{} \\;", "b")[0] == b"b\n4 a#b ;\n"
 
 
 def test_arithmetic_takes_only_numbers(here):

@@ -25,14 +25,22 @@ _REFERENCES = {
 # Unlike `[`, `[[` evaluates both sides of a comparison of numbers.
 _OPERATOR = r"\s+-(eq|ne|lt|le|gt|ge)\s+"
 _COMPARISON = re.compile(rf"\[\[((?!\]\]).)*({SLOT}\S*{_OPERATOR}|{_OPERATOR}\S*{SLOT})", re.DOTALL)
+_SEPARATORS = frozenset(";|&(")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([^\s'"<>;|&()]+)""")
 
 
 class _Script(NamedTuple):
-    """Shell code that refers to the item, whether it needs a shell, and if it does sums on it."""
+    """Shell code that refers to the item.
+
+    Attributes:
+        computes: Whether it does sums on the item.
+        takes_argument: Whether a word after it would be an argument of its last command.
+    """
 
     code: str
     needs_shell: bool
     computes: bool
+    takes_argument: bool
 
 
 def parse_command(text: str, placeholder: str) -> Command:
@@ -41,6 +49,11 @@ def parse_command(text: str, placeholder: str) -> Command:
         raise ConfigError("Neither the command nor the placeholder may be empty.")
     marked = text.strip().replace(placeholder, SLOT)
     if SLOT not in marked:
+        if not _scan(marked).takes_argument:
+            raise ConfigError(
+                "The item cannot be added to this command as its last argument. "
+                f"Put {placeholder} where the item goes."
+            )
         marked += f" {SLOT}"
     script = _scan(marked)
     try:
@@ -88,15 +101,27 @@ def _scan(marked: str) -> _Script:
     nesting = [""]
     needs_shell = False
     computes = bool(_COMPARISON.search(marked))
-    at = 0
+    delimiters: list[str] = []
+    at, token, prose_end = 0, " ", -1
     while at < len(marked):
+        starts_word = token.isspace() or token in _SEPARATORS
         inside, token = nesting[-1], marked[at]
+        in_code = inside in ("", "(") and _ARITHMETIC not in nesting
+        if in_code and (opened := _HERE_DOCUMENT.match(marked, at)):
+            delimiters.append(opened[1])
         if token == SLOT:
             code += _REFERENCES.get(inside, f'"${ITEM_VARIABLE}"')
             computes |= _ARITHMETIC in nesting
             at += 1
             continue
-        if inside and marked.startswith(_CLOSERS[inside], at):
+        # In a comment and in a here-document, quotes are only text.
+        if in_code and token == "#" and starts_word:
+            token = marked[at:].partition("\n")[0].replace(SLOT, " ")
+            needs_shell, prose_end = True, at + len(token)
+        elif in_code and token == "\n" and delimiters:
+            token = _here_document(marked[at:], delimiters.pop(0))
+            prose_end = at + len(token)
+        elif inside and marked.startswith(_CLOSERS[inside], at):
             token = _CLOSERS[nesting.pop()]
         elif inside == "'":
             pass
@@ -114,4 +139,16 @@ def _scan(marked: str) -> _Script:
                 nesting.append(token.removeprefix("$"))
         code += token
         at += len(token)
-    return _Script(code, needs_shell, computes)
+    return _Script(code, needs_shell, computes, token not in _SEPARATORS and at != prose_end)
+
+
+def _here_document(rest: str, delimiter: str) -> str:
+    """The start of ``rest``, through the line that closes the document."""
+    closing = re.search(rf"\n\t*{re.escape(delimiter)}$", rest, re.MULTILINE)
+    text = rest[: closing.end()] if closing else rest
+    if SLOT in text:
+        raise ConfigError(
+            "The item cannot stand in a here-document. Start the command with `item={};` and "
+            "write $item there."
+        )
+    return text
