@@ -46,6 +46,10 @@ class CommandFailed(Exception):
 class CommandKilled(CommandFailed, MemoryError):
     """It got SIGKILL, which is what a memory limit sends, so ``max_memory`` applies."""
 
+    def __new__(cls, *args: object) -> CommandKilled:
+        # dask's tblib unpickles with `__new__`, and MemoryError's refuses this class.
+        return Exception.__new__(cls, *args)
+
 
 @dataclass(frozen=True)
 class Command:
