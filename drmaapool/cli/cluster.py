@@ -7,7 +7,7 @@ import contextlib
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import drmaapool
 from drmaapool.cli.flags import CLUSTER_OPTIONS, Subparsers, add_option_flags, options_from
@@ -66,13 +66,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _watch(cluster: Cluster) -> NoReturn:
-    """Say what becomes of the jobs. Raises if none can start."""
+def _watch(cluster: Cluster) -> None:
+    """Say what becomes of the jobs, until a signal comes. Raises if none can start."""
+    # An interrupt in the middle of a call to dask would log a traceback.
+    caught: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: caught.append(number))
     shown = ""
-    while True:
+    while not caught:
         if (summary := cluster._fleet.summary()) != shown:
             shown = summary
             print(time.strftime("%H:%M:%S"), summary, flush=True)
         with contextlib.suppress(TimeoutError):
             cluster.wait_for_workers(1, timeout=0.01)
         time.sleep(_LOOK_EVERY)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A second Ctrl-C cuts the closing short.
+        signal.signal(signal.SIGINT, signal.default_int_handler)

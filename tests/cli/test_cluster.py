@@ -16,7 +16,7 @@ def test_it_serves_clients_until_it_is_told_to_end(here, route):
             job = client.submit(job_info).result(timeout=120)
         assert route.is_live(job.job_id)
         process.send_signal(signal.SIGTERM)
-        assert process.wait(100) == 0
+        assert (process.wait(100), process.stderr.read()) == (0, "")
     assert not route.is_live(job.job_id)
     assert [path.name for path in here.rglob("*")] == ["shared"]
 
