@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _PREFIX = "DRMAAPOOL_"
 _NOT_OPTIONS = ("DRMAAPOOL_JOB_", "DRMAAPOOL_ARRAY_INDEX", "DRMAAPOOL_TEST_")
 _ARGUMENT = "argument"
-_BACKEND_OPTIONS = ("parallel_environment", "memory_resource", "gpu_resource", "disk_resource")
+BACKEND_OPTIONS = ("parallel_environment", "memory_resource", "gpu_resource", "disk_resource")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _parse_backend_options(value: object, option: str) -> dict[str, str]:
     for name, text in parsers.parse_pairs(value, option).items():
         name = name.replace("-", "_")
         # Only a near miss is refused: a site's own backend may take other keys, like cpu_resource.
-        meant = None if name in _BACKEND_OPTIONS else closest(name, _BACKEND_OPTIONS, 0.86)
+        meant = None if name in BACKEND_OPTIONS else closest(name, BACKEND_OPTIONS, 0.86)
         if meant and meant[0] == name[0].lower():
             raise ConfigError(f"{option} has no `{name}`. Did you mean `{meant}`?")
         pairs[name] = text
@@ -326,7 +326,7 @@ def _from_section(settings: Mapping[str, Setting], *other_keys: str) -> dict[str
 
 
 def _unknown(name: str, *other_keys: str) -> str:
-    if name.replace("-", "_") in _BACKEND_OPTIONS:
+    if name.replace("-", "_") in BACKEND_OPTIONS:
         advice = "It goes inside `backend_options`."
     else:
         advice = other_tools_advice(name) or suggest(name, [*SPECS, *other_keys], "options")

@@ -49,7 +49,7 @@ _REFUSALS = Refusals(
     outage=r"LSF is down|not responding|Cannot connect to LSF|LSF is processing your request"
     r"|Failed in an LSF library call|Timeout on",
 )
-_RESERVED = ("-J", "-Jd", "-K", "-I", "-Ip", "-Is", "-h", "-V", "-pack")
+_RESERVED = r"-J.*|-K|-I\w*|-h|-V|-pack"
 _RIVALS = {"-o": ("-oo",), "-rn": ("-r",), "-n": ("-nnodes",)}
 _GONE = r"is not found|No (matching |unfinished )?job found"
 _STATES = {

@@ -31,7 +31,7 @@ class Pbs(PbsFamily):
     drmaa_status = False
 
     _title = "PBS"
-    _version_pattern = r"^pbs_version = \S+"
+    _kind = "pbs"
     _array_flag = "-J"
     _arrays_must_rerun = True
     _exit_causes = MappingProxyType(

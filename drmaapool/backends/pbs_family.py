@@ -27,11 +27,13 @@ from drmaapool.backends.spelling import (
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import file_lines, natural, visible_gpus
+from drmaapool.errors import ConfigError
 
 Record = dict[str, str]
 """One job's attributes, by lower-case name."""
 
 _ID = r"(\d+)(?:\[(\d*)\])?(\.\S+)?"
+_VERSIONS = {"torque": r"^[Vv]ersion: \d\S*", "pbs": r"^pbs_version = \S+"}
 _SETTING = re.compile(
     r"PBS_(DEFAULT|SERVER.*|CONF.*|EXEC|HOME|ROOT|DPREFIX|PRIMARY|SECONDARY|.*_PORT|AUTH_METHOD"
     r"|ENCRYPT_METHOD|LEAF_NAME|CLIENTRETRY|DRMAA_CONF|SCP|RCP|RSHCOMMAND|TMPDIR)"
@@ -61,16 +63,17 @@ class PbsFamily(Backend):
     common_variables = frozenset(("ENVIRONMENT", "NCPUS"))
 
     _title: ClassVar[str]
-    _version_pattern: ClassVar[str]
+    _kind: ClassVar[str]
     _array_flag: ClassVar[str]
     _arrays_must_rerun: ClassVar[bool]
     _exit_causes: ClassVar[Mapping[int, JobStatus]]
+    _version: str | None = None
 
     def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
         if qstat := shutil.which("qstat", path=environ.get("PATH")):
             # Never `qsub -help`: both systems take it for options, and submit a job.
             said = run(["qstat", "--version"]).text
-            if version := re.search(self._version_pattern, said, re.M):
+            if version := re.search(_VERSIONS[self._kind], said, re.M):
                 return Evidence(True, (f"{qstat} --version says {version[0]!r}",))
             return Evidence(False, (f"{qstat} is not {self._title}'s",))
         path = self._configuration(environ)
@@ -94,6 +97,16 @@ class PbsFamily(Backend):
 
     def resolve(self, request: JobRequest, run: Run) -> JobRequest:
         self._options(request, [])  # Refuses what cannot be spelled.
+        if self._version is None:
+            self._version = run(["qstat", "--version"]).text
+        # Other tools call both systems PBS, and Torque takes PBS's requests and ignores them.
+        for name, pattern in _VERSIONS.items():
+            version = re.search(pattern, self._version, re.M)
+            if version and name != self._kind:
+                raise ConfigError(
+                    f"This is not {self._title}: `qstat --version` says {version[0]!r}. "
+                    f"Use backend={name!r}, or leave `backend` out."
+                )
         return request
 
     def submit_command(self, request: JobRequest) -> list[str]:
@@ -208,7 +221,7 @@ class PbsFamily(Backend):
         return in_groups(ids)
 
     def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
-        reserved = (self._array_flag, "-I", "-z", "-help", "--")
+        reserved = rf"{self._array_flag}.*|-I.*|-z|-help|--|-W.*\bblock=(?i:[ty1]).*"
         native = [_detach(option) for option in group_options(request.native, reserved)]
         ours = [*extra, ("-m", "n")]
         if request.queue:

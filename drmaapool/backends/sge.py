@@ -51,7 +51,7 @@ _REFUSALS = Refusals(
     array_too_large=r"job with more than \d+ tasks",
     outage=OUTAGE,
 )
-_RESERVED = ("-t", "-sync", "-verify", "-help", "-b", "-clear")
+_RESERVED = "-t|-sync|-verify|-help|-b|-clear|-w [pv]"
 # libdrmaa takes other options without a word, and ignores some of them.
 _DRMAA_FLAGS = {
     *("-A", "-P", "-R", "-V", "-a", "-ac", "-ar", "-binding", "-ckpt", "-cwd", "-h", "-hard"),
@@ -320,7 +320,7 @@ class GridEngine(Backend):
         known = {"h", "hostname", request.options.get("gpu_resource")}
         verifiable = all(name in known or name.startswith(("h_", "s_")) for name in names)
         ours.append(("-w", "e" if verifiable else "n"))
-        ours = [option for option in ours if not _has(native, option[0])]
+        ours = [option for option in ours if not _has(_binding(native), option[0])]
         if resources:
             ours.append(("-l", ",".join(resources)))
         return ours + native
@@ -369,14 +369,20 @@ def _amounts(request: JobRequest) -> dict[str, int]:
     }
 
 
+def _binding(native: Sequence[Option]) -> list[Option]:
+    """The options less the queues and resources after ``-soft``, which are only wishes."""
+    options, hard = [], True
+    for option in native:
+        if option[0] in ("-hard", "-soft"):
+            hard = option[0] == "-hard"
+        elif hard or option[0] not in ("-l", "-q"):
+            options.append(option)
+    return options
+
+
 def _hard_resources(native: Sequence[Option]) -> set[str]:
-    names, hard = set(), True
-    for flag, *values in native:
-        if flag in ("-hard", "-soft"):
-            hard = flag == "-hard"
-        elif flag == "-l" and hard:
-            names |= {item.partition("=")[0] for item in re.split(r"[,\s]", " ".join(values))}
-    return names
+    lists = [" ".join(values) for flag, *values in _binding(native) if flag == "-l"]
+    return {item.partition("=")[0] for text in lists for item in re.split(r"[,\s]", text)}
 
 
 def _resources(request: JobRequest, slots: int, taken: set[str]) -> list[str]:

@@ -25,6 +25,7 @@ from drmaapool.backends.spelling import (
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import is_ancestor, natural, positive, visible_gpus, with_ranks
+from drmaapool.errors import ConfigError
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -83,7 +84,8 @@ _REFUSALS = Refusals(
     r"|Communication \w+ failure|in standby mode|Transport endpoint",
 )
 
-_RESERVED = ("--array", "-a", "--wrap", "--wait", "-W", "--test-only", "--clusters", "-M")
+# sbatch takes a value joined to a short option, and any clear beginning of a long one.
+_RESERVED = r"-[aMW].*|--(ar(r|ra|ray)?|wr(a|ap)?|wait|test(-\w*)?|clusters?)"
 _LONG_NAMES = {
     "-A": "account",
     "-C": "constraint",
@@ -229,6 +231,12 @@ class Slurm(Backend):
         return "".join(c if c.isprintable() else "_" for c in name)[:200] or "j"
 
     def resolve(self, request: JobRequest, run: Run) -> JobRequest:
+        cluster = os.environ.get("SBATCH_CLUSTERS")
+        if cluster and cluster != os.environ.get("SLURM_CLUSTERS"):
+            raise ConfigError(
+                f"SBATCH_CLUSTERS sends jobs to {cluster}, where squeue and scancel would not "
+                "look for them. Set SLURM_CLUSTERS instead."
+            )
         if "gres" not in self._options(request):
             return request
         version = re.search(r"\d+\.\d+", run(["sbatch", "--version"]).stdout)
@@ -246,7 +254,8 @@ class Slurm(Backend):
         if request.count > 1:
             options["array"] = f"1-{request.count}"
         ours = _spell(_without_clashes(options, _read_native(request.native)))
-        return ["sbatch", "--parsable", *ours, *request.native, request.script]
+        last = _spell(_both_exclusions(request))
+        return ["sbatch", "--parsable", *ours, *request.native, *last, request.script]
 
     def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
         numbers = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", output.stdout, re.M)
@@ -331,7 +340,8 @@ class Slurm(Backend):
 
     def _options(self, request: JobRequest) -> dict[str, str]:
         native = _read_native(request.native)
-        return {**_without_clashes(self._generated(request), native), **native}
+        ours = _without_clashes(self._generated(request), native)
+        return ours | native | _both_exclusions(request)
 
     def _generated(self, request: JobRequest) -> dict[str, str]:
         per_node = ranks_per_node(request)
@@ -354,7 +364,9 @@ class Slurm(Backend):
             options["mem-per-cpu"] = mebibytes(divide_up(request.memory, request.cpus or 1))
         if request.gpus and per_node:
             gres = f"{request.options.get('gpu_resource', 'gpu')}:{request.gpus * per_node}"
-            if "gpu" in _read_native(request.native).get("gres", "gpu"):
+            own = _read_native(request.native).get("gres")
+            # By whole names: gpumem, say, is not a GPU.
+            if own is None or {"gpu", gres.partition(":")[0]} & set(re.split("[,:/]", own)):
                 options["gres"] = gres
             else:  # The user's --gres is for something else, and would replace ours.
                 options["gpus-per-node"] = gres.partition(":")[2]
@@ -373,6 +385,14 @@ def _read_native(native: Sequence[str]) -> dict[str, str]:
             name, value = _LONG_NAMES.get(flag[:2], flag[:2]), flag[2:]
         options[name] = " ".join(filter(None, (value, *values)))
     return options
+
+
+def _both_exclusions(request: JobRequest) -> dict[str, str]:
+    """The user's excluded nodes and ours as one option, since only the last counts."""
+    own = _read_native(request.native).get("exclude")
+    if not own or not request.exclude_hosts or "/" in own:  # With a slash, it names a file.
+        return {}
+    return {"exclude": ",".join((own, *request.exclude_hosts))}
 
 
 def _without_clashes(ours: Mapping[str, str], native: Mapping[str, str]) -> dict[str, str]:

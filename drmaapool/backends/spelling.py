@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from drmaapool.backends.values import JobRequest
 from drmaapool.errors import ConfigError
@@ -44,21 +44,22 @@ def ranks_per_node(request: JobRequest) -> int | None:
     return 1 if (request.ranks or 1) == 1 else None
 
 
-def group_options(native: Sequence[str], reserved: Collection[str] = ()) -> list[Option]:
-    """Group the user's words by flag, and refuse the ``reserved`` flags."""
+def group_options(native: Sequence[str], reserved: str) -> list[Option]:
+    """Group the user's words by flag, and refuse an option that ``reserved`` matches whole."""
     options: list[Option] = []
     for word in native:
         if re.match(r"-\D", word):
-            if word.partition("=")[0] in reserved:
-                raise ConfigError(
-                    f"native= holds {word!r}, with which drmaapool could not keep track of its "
-                    "jobs. Leave it out."
-                )
             options.append((word,))
         elif options:
             options[-1] += (word,)
         else:
             raise ConfigError(f"native= must start with an option such as -l, not with {word!r}.")
+    for text in map(" ".join, options):
+        if re.fullmatch(f"(?:{reserved})(?:[ =].*)?", text, re.DOTALL):
+            raise ConfigError(
+                f"native= holds {text!r}, with which drmaapool could not keep track of its "
+                "jobs. Leave it out."
+            )
     return options
 
 

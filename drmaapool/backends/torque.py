@@ -28,7 +28,7 @@ class Torque(PbsFamily):
     name = "torque"
 
     _title = "Torque"
-    _version_pattern = r"^[Vv]ersion: \d\S*"
+    _kind = "torque"
     _array_flag = "-t"
     _arrays_must_rerun = False
     _exit_causes = MappingProxyType(

@@ -23,7 +23,7 @@ from drmaapool.cluster.ledger import Ledger
 from drmaapool.cluster.network import listen_hosts
 from drmaapool.errors import Error, SubmitError
 from drmaapool.needs import Resources
-from drmaapool.options import Options
+from drmaapool.options import BACKEND_OPTIONS, Options
 from drmaapool.submit import Plan, Submitter
 
 _FIRST_POLL = 1.0
@@ -83,6 +83,7 @@ class Fleet:
                 plan = self.plan()
                 note = f" ({plan.note})" if plan.note else ""
                 self.journal.info(f"Using {self.backend.name}, by route {plan.route}{note}.")
+            self._warn_of_unread_options()
             undo.pop_all()
         self._ledger = Ledger(self.journal.quote, self.backend.can_exclude_hosts)
         atexit.register(self.close)
@@ -266,6 +267,16 @@ class Fleet:
                 ledger.turned_down(shape, count, answer, clock())
         finally:
             self.submitting = False
+
+    def _warn_of_unread_options(self) -> None:
+        # Not an error, since a site's defaults may hold keys for a backend of its own.
+        ours = type(self.backend).__module__.startswith("drmaapool.")
+        unread = [name for name in self.options.backend_options if name not in BACKEND_OPTIONS]
+        if unread and ours and not self.backend.on_this_machine:
+            self.journal.warning(
+                f"{self.backend.name} ignores {', '.join(map(repr, unread))} in `backend_options`. "
+                f"The keys are {', '.join(BACKEND_OPTIONS)}; submit options go in `native`."
+            )
 
     def _warn_of_disk(self) -> None:
         self._warned_of_disk = True

@@ -20,6 +20,13 @@ from drmaapool.submit.values import Library, Plan, Setup
 _CRASHES_WHEN_INSISTING = 3
 
 
+def _program(argv: Sequence[str]) -> str:
+    """What a command runs, looking past ``env NAME=value``."""
+    if argv[0] != "/usr/bin/env":
+        return argv[0]
+    return next((word for word in argv[1:] if "=" not in word and word[:1] != "-"), argv[0])
+
+
 class QueueRouter(Router):
     """The two routes to a batch system that has a queue."""
 
@@ -119,11 +126,12 @@ class QueueRouter(Router):
                 obstacle = lack
         note = str(obstacle or 'via="commands" was asked for.')
         argv = self._backend.submit_command(request)
-        if not shutil.which(argv[0], path=self._setup.environ.get("PATH")):
+        program = _program(argv)
+        if not shutil.which(program, path=self._setup.environ.get("PATH")):
             if isinstance(obstacle, Unavailable):
                 raise obstacle
             raise ConfigError(
-                f"There is no way to submit to {self._backend.name}: `{argv[0]}` is not on PATH. "
+                f"There is no way to submit to {self._backend.name}: `{program}` is not on PATH. "
                 f"{note}\nRun on a submit host, and load the batch system's module first."
             )
 

@@ -130,6 +130,9 @@ def test_any_name_is_made_legal(name, wanted):
         ("slurm", "--mem-per-cpu=1G -t 5 -c2", "--mem-per-cpu=1G -t~5", "--mem=|--time|--cpus"),
         ("slurm", "--gpus 1 -pother", "--mem=2048", "--gres|--partition"),
         ("slurm", "--gres=scratch:9", "--gpus-per-node=2 --gres=scratch:9", "gres=gpu"),
+        ("slurm", "--gres=gpumem:9g", "--gpus-per-node=2 --gres=gpumem:9g", "gres=gpu:"),
+        ("slurm", "--gres=tmp:1,gpu:a100:1", "--gres=tmp:1,gpu:a100:1", "gpu:2|per-node"),
+        ("sge", "-soft -q b", "-q~q -soft~-q~b", "-soft.*-q q"),
         ("sge", "-l h_rt=5 -pe x 2 -q b", "h_vmem=1024M,gpu=1 h_rt=5", "01:30:00|smp|-q q"),
         ("sge", "-soft -l h_rt=5", "-l~h_rt=01:30:00,h_vmem=512M,gpu=0.5", "-soft.*h_vmem"),
         ("torque", "-lwalltime=5,pmem=1gb", "walltime=5 pmem=1gb", "01:30:00| mem="),
@@ -149,7 +152,10 @@ def test_native_replaces_what_clashes(name, native, present, absent):
     ("name", "native"),
     [
         ("slurm", ("--array=1-3",)),
+        *(("slurm", (word,)) for word in ("-a1-3", "--arr=1-3", "-Mother", "--cluster=other")),
         ("sge", ("-sync", "y")),
+        ("torque", ("-t1-3",)),
+        ("pbs", ("-W", "block=true")),
         ("torque", ("-l", "select=1:ncpus=4")),
         ("pbs", ("-J", "1-2")),
         ("lsf", ("stray",)),
@@ -199,6 +205,29 @@ def test_disk(name):
 def test_excluded_hosts_go_where_they_are_promised(name):
     line = command_line(name, exclude_hosts=("bad1", "bad2"))
     assert ("bad1" in line and "bad2" in line) == backend(name).can_exclude_hosts
+
+
+@pytest.mark.parametrize("spell", [command_line, specification])
+def test_slurm_avoids_the_users_nodes_and_the_bad_ones(spell):
+    line = spell("slurm", native=("--exclude=n[1-2]",), exclude_hosts=("bad",))
+    assert re.findall(r"--exclude=(\S+)", line)[-1] == "n[1-2],bad"
+
+
+def test_slurm_jobs_are_not_sent_where_they_cannot_be_cancelled(monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "other")
+    with pytest.raises(ConfigError, match="Set SLURM_CLUSTERS"):
+        command_line("slurm")
+
+
+@pytest.mark.parametrize(
+    ("named", "real", "version"),
+    [("pbs", "torque", "Version: 6.1.3"), ("torque", "pbs", "pbs_version = 23.06.06")],
+)
+def test_torque_and_pbs_are_not_taken_for_each_other(named, real, version):
+    answers = {"qstat --version": said(version)}
+    assert command_line(real, answers)
+    with pytest.raises(ConfigError, match=f"Use backend='{real}'"):
+        command_line(named, answers)
 
 
 def test_a_pbs_array_must_be_rerunnable():

@@ -96,3 +96,15 @@ def test_what_can_never_run_is_an_error(system, site, here, options, reason, pro
     ):
         pool.map(abs, range(10))
     assert_clean_end(site, here)
+
+
+def test_a_missing_bsub_is_named_before_anything_is_submitted(here, monkeypatch):
+    monkeypatch.setenv("PATH", str(here))
+    with pytest.raises(drmaapool.ConfigError, match="`bsub` is not on PATH"):
+        open_pool("lsf", 1)
+
+
+@pytest.mark.parametrize("system", ["torque"])
+def test_a_backend_option_that_nothing_reads_is_warned_of(system, site, caplog):
+    with open_pool(system, 1, backend_options={"pe": "smp", "memory_resource": "vmem"}):
+        assert "torque ignores 'pe' in `backend_options`" in caplog.text
