@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from shlex import join, quote
 
@@ -14,6 +15,7 @@ DRIVER_VARIABLES = "driver-variables.sh"
 USER_VARIABLES = "env.sh"
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
+_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 # How bash exports a function, such as `module`.
 _FUNCTION = re.compile(r"BASH_FUNC_(\w+)(%%|\(\))\Z")
 _READ_ONLY = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
@@ -46,7 +48,7 @@ drmaapool_relay() {{
 trap : EXIT; trap - EXIT  # Until a subshell sets a trap, it lists its parent's.
 . "$drmaapool_folder/{driver_variables}" || exit
 unset {thread_variables}
-cd {workdir} || exit
+builtin cd {workdir} || exit  # The user may have exported a function of that name.
 {prologue}. "$drmaapool_folder/{user_variables}" || exit
 set -- {command} "$SECONDS"
 [ -n "$(trap -p EXIT)" ] || exec "$@"
@@ -58,7 +60,12 @@ drmaapool_relay
 
 # Not `set -e`, which would also reach into what the prologue sources.
 _PROLOGUE = """\
-trap 'status=$?; [ "${{BASH_SOURCE[0]}}" != "$0" ] || exit $status' ERR
+drmaapool_failed() {{
+    echo "drmaapool: line $(($2 - drmaapool_line)) of the prologue failed with status $1"
+    exit "$1"
+}}
+trap 'status=$?; [ "${{BASH_SOURCE[0]}}" != "$0" ] || drmaapool_failed $status $LINENO' ERR
+drmaapool_line=$LINENO
 {lines}
 trap - ERR
 """
@@ -89,8 +96,16 @@ def job_script(
         thread_variables=" ".join(THREAD_VARIABLES),
         workdir=quote(workdir),
         prologue=_PROLOGUE.format(lines="\n".join(prologue)) if prologue else "",
-        command=join(command),
+        command=f"{quote_program(command[0])} {join(command[1:])}",
     )
+
+
+def quote_program(path: str) -> str:
+    """Quote all of a path but its variables, which may be the node's or the prologue's."""
+    if path == sys.executable:
+        return quote(path)
+    parts = _VARIABLE.split(path)
+    return "".join(f'"{part}"' if n % 2 else quote(part) for n, part in enumerate(parts) if part)
 
 
 def export_lines(variables: Mapping[str, str], *, keep_existing: bool = False) -> str:

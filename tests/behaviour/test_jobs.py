@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,12 +68,14 @@ def test_the_environment_is_the_drivers_then_the_prologues_then_envs(route, here
     for name in ("FROM_DRIVER", "FROM_PROLOGUE", "FROM_ENV", "odd.name"):
         monkeypatch.setenv(name, awkward)
     monkeypatch.setenv("BASH_FUNC_module%%", '() { export LOADED="$2"\n}')
+    monkeypatch.setenv("BASH_FUNC_cd%%", "() { false\n}")
     monkeypatch.setenv("OMP_NUM_THREADS", "48")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "1")
     monkeypatch.setenv("TMPDIR", str(here))
     prologue = ["export FROM_PROLOGUE=prologue FROM_ENV=prologue", "module load gcc"]
-    env = {"FROM_ENV": awkward[::-1], "MKL_NUM_THREADS": 3}
-    with drmaapool.Pool(1, prologue=prologue, env=env, **route.options) as pool:
+    env = {"FROM_ENV": awkward[::-1], "MKL_NUM_THREADS": 3, "BIN": Path(sys.executable).parent}
+    python = f"$BIN/{Path(sys.executable).name}"
+    with drmaapool.Pool(1, prologue=prologue, env=env, python=python, **route.options) as pool:
         seen = pool.apply(lambda: dict(os.environ))
     assert seen["FROM_DRIVER"] == seen["odd.name"] == awkward
     assert (seen["FROM_PROLOGUE"], seen["LOADED"]) == ("prologue", "gcc")
@@ -132,6 +135,7 @@ def test_jobs_that_never_connect_raise_with_status_and_log(route, here):
         pool.map(abs, [1])
     assert "exited with status 127" in str(caught.value)
     assert "no_such_module: command not found" in str(caught.value)
+    assert "line 1 of the prologue failed with status 127" in str(caught.value)
     assert os.path.exists(re.search(r"Its log \((.*)\) ends", str(caught.value))[1])
 
 

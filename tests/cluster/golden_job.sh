@@ -25,8 +25,13 @@ drmaapool_relay() {
 trap : EXIT; trap - EXIT  # Until a subshell sets a trap, it lists its parent's.
 . "$drmaapool_folder/driver-variables.sh" || exit
 unset OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS BLIS_NUM_THREADS NUMEXPR_NUM_THREADS NUMBA_NUM_THREADS VECLIB_MAXIMUM_THREADS
-cd '/home/user/my work' || exit
-trap 'status=$?; [ "${BASH_SOURCE[0]}" != "$0" ] || exit $status' ERR
+builtin cd '/home/user/my work' || exit  # The user may have exported a function of that name.
+drmaapool_failed() {
+    echo "drmaapool: line $(($2 - drmaapool_line)) of the prologue failed with status $1"
+    exit "$1"
+}
+trap 'status=$?; [ "${BASH_SOURCE[0]}" != "$0" ] || drmaapool_failed $status $LINENO' ERR
+drmaapool_line=$LINENO
 module load python
 trap - ERR
 . "$drmaapool_folder/env.sh" || exit
