@@ -8,6 +8,7 @@ a function hands another to a process pool of its own, by name.
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import sys
 import types
@@ -36,10 +37,33 @@ def _reduce_environment(mapping: Any) -> Any:
     return (getattr, (os, "environ")) if mapping is os.environ else mapping.__reduce_ex__(5)
 
 
-class _FunctionPickler(Pickler):
-    """After `from os import environ`, a function still means that of its own process."""
+def _logger(name: str, level: int) -> logging.Logger:
+    logger = logging.getLogger(name)
+    if not logger.level:
+        logger.setLevel(level)
+    return logger
 
-    dispatch_table = with_reducers(Pickler.dispatch_table, {type(os.environ): _reduce_environment})
+
+class _FunctionPickler(Pickler):
+    """Keeps a function's `environ` that of the process it runs in, and its loggers' levels."""
+
+    dispatch_table = with_reducers(
+        Pickler.dispatch_table,
+        {
+            type(os.environ): _reduce_environment,
+            logging.Logger: lambda logger: (_logger, (logger.name, logger.level)),
+        },
+    )
+
+
+def _take_on(argv: list[str], log_level: int, recursion_limit: int) -> None:
+    """Set what a forked worker would have inherited from the script."""
+    sys.argv = list(argv)
+    sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+    logging.root.setLevel(log_level)
+    # A handler of ours would make the user's own `basicConfig` do nothing.
+    if logging.lastResort is not None:
+        logging.lastResort.setLevel(logging.NOTSET)
 
 
 def import_path() -> list[str]:
@@ -59,7 +83,8 @@ def pack_function(function: object, path: list[str]) -> tuple[bytes, bytes]:
     if generator := getattr(sys.modules.get("numpy.random"), "RandomState", None):
         for pickler in (Pickler, _FunctionPickler):
             pickler.dispatch_table[generator] = reduce_generator
-    return dumps((path, classes, sys.argv)), dumps((anchor, function), _FunctionPickler)
+    settings = sys.argv, logging.root.level, sys.getrecursionlimit()
+    return dumps((path, classes, settings)), dumps((anchor, function), _FunctionPickler)
 
 
 def _attributes(namespace: dict[str, Any]) -> dict[tuple[str, str], object]:
@@ -82,6 +107,7 @@ class Functions:
         self._namespace: dict[str, Any] = {}
         self._initialized: list[str] | None = None
         self._attributes: list[tuple[str, Any, str]] = []
+        self._settings: object = None
         self._arrived: dict[int, dict[str, Any]] = {}
         # Python clears the globals of a module that nothing refers to.
         self._real_main = sys.modules["__main__"]
@@ -157,7 +183,10 @@ class Functions:
         """The function, with what the initializer left in the globals."""
         if blob not in self._loaded:
             context, body = self._packed[blob]
-            path, classes, sys.argv[:] = unpack([context])
+            path, classes, settings = unpack([context])
+            if settings != self._settings:  # Or it would undo what the initializer has set.
+                self._settings = settings
+                _take_on(*settings)
             driver_classes.update(classes)
             sys.path.extend(entry for entry in path if entry not in sys.path)
             importlib.invalidate_caches()

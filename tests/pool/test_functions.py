@@ -57,6 +57,28 @@ def test_a_result_of_three_gigabytes(pool):
     assert (list(array[[0, 2**31 + 5, -1]]), np.count_nonzero(array)) == ([1, 2, 3], 3)
 
 
+def test_a_call_has_the_drivers_log_levels_and_recursion_limit(pool, caplog):
+    chatty = logging.getLogger("chatty")
+    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG, "chatty")
+
+    def talk():
+        logging.getLogger("plain").debug("hidden")
+        logging.getLogger("plain").info("at the root's level")
+        chatty.debug("at its own level")
+        return drmaapool.job_info().job_id, sys.getrecursionlimit()
+
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + 500)
+    try:
+        job_id, limit = pool.apply(talk)
+    finally:
+        sys.setrecursionlimit(usual)
+    log = pool.cluster.get_logs()[job_id]
+    assert "at the root's level\nat its own level\n" in log
+    assert ("hidden" in log, limit) == (False, usual + 500)
+
+
 def test_what_a_call_prints_and_logs_is_in_its_jobs_log(pool):
     def talk():
         print("to stdout")
