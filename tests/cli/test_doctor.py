@@ -69,6 +69,7 @@ def test_a_broken_prologue(here, route):
     before, _, after = result.stdout.partition("FAILED prologue")
     assert "ok     shared folder" in before
     assert "no-such-module: command not found" in after
+    assert "line 1 of the prologue" in after
     assert "Fix: Correct `prologue`" in after
 
 

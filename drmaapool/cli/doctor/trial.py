@@ -210,9 +210,10 @@ class Trial:
         source = folder.write("probe.py", Path(probe.__file__).read_bytes())
         command = shlex.join([self._interpreter(), source, *self._fleet.blueprint.import_path()])
         script = folder.write("probe.sh", f"{export_lines(options.env)}exec {command}\n")
+        first, *rest = options.prologue or [""]
         return [
-            f": > {entered}",
-            *options.prologue,
+            f": > {entered}; {first}",  # On one line, so that a failure gives the user's number.
+            *rest,
             f": > {prepared}",
             f"(. {shlex.quote(script)}) > {probed}.new 2>&1 || true",
             f"command -p mv {probed}.new {probed}",
