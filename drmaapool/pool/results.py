@@ -226,6 +226,8 @@ class IMapIterator(Iterator[T]):
             raise
         finally:
             self._refilling.release()
+            # The report keeps an item's error, whose traceback would keep this from being dropped.
+            del self
 
     __next__ = next
 

@@ -1,6 +1,7 @@
 """Maps with ``checkpoint=``."""
 
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -86,6 +87,13 @@ def test_another_initializer_argument_or_command_line_is_refused(tmp_path, monke
     sys.argv.append("--other")
     with pytest.raises(drmaapool.ConfigError, match=r"sys\.argv"):
         run(1)
+
+
+def test_a_loop_that_an_error_ended_lets_go_of_its_map(pool, tmp_path):
+    work = functools.partial(noted_inverse, tmp_path / "runs")
+    with pytest.raises(ZeroDivisionError):
+        list(pool.imap(work, itertools.count(), checkpoint=tmp_path / "c"))
+    assert pool.map(work, [1], checkpoint=tmp_path / "c") == [1.0]
 
 
 def test_a_running_map_holds_its_checkpoint_and_an_ended_one_lets_go(pool, tmp_path):
