@@ -42,7 +42,10 @@ _SETTING = re.compile(
 # With any of these set, squeue and scancel pass over jobs in silence.
 _FILTERS = {
     "squeue": ("ACCOUNT", "LICENSES", "NAMES", "PARTITION", "QOS"),
-    "scancel": ("ACCOUNT", "BATCH", "INTERACTIVE", "NAME", "PARTITION", "QOS", "STATE", "WCKEY"),
+    "scancel": (
+        *("ACCOUNT", "BATCH", "INTERACTIVE", "NAME", "PARTITION", "QOS", "STATE", "USER"),
+        "WCKEY",
+    ),
 }
 # The job's own options, which srun would take for a step's and find at odds with one task.
 _STEP_DEFAULTS = (

@@ -133,6 +133,7 @@ def test_grid_engine_takes_a_load_value_and_a_shared_gpu(system):
 @pytest.mark.parametrize("system", ["slurm"], indirect=True)
 def test_the_users_squeue_filters_hide_nothing(system):
     system.environ |= {"SQUEUE_STATES": "R", "SQUEUE_NAMES": "other", "SCANCEL_NAME": "other"}
+    system.environ["SCANCEL_USER"] = "nobody"
     assert system.submit(native=("--hold",)) == system.live()
     assert system.cancel()
     wait_until(lambda: not system.live())
