@@ -65,9 +65,20 @@ def _mapping(node: yaml.MappingNode, path: str) -> dict[str, Setting]:
                 inherited = base | inherited
         elif spelt_in(own, key.value) in own:
             raise ConfigError(f"{setting.source}: `{key.value}` is given twice. Keep one.")
+        elif key.value == "prologue" and _is_run_together(key, value):
+            raise ConfigError(
+                f"{setting.source}: YAML joins the lines of this `prologue` into one command. "
+                'Start each with "- ", or write `prologue: |` above them.'
+            )
         else:
             own[key.value] = setting
     return {name: each for name, each in inherited.items() if spelt_in(own, name) not in own} | own
+
+
+def _is_run_together(key: yaml.Node, value: yaml.Node) -> bool:
+    """Whether bare lines stand under a key. One long line that was wrapped starts beside it."""
+    bare = isinstance(value, yaml.ScalarNode) and not value.style
+    return bare and key.start_mark.line < value.start_mark.line < value.end_mark.line
 
 
 def _explain(error: Exception, text: str, path: str) -> str:

@@ -201,7 +201,11 @@ def _strings(value: object, option: str) -> list[str]:
     parts = value if isinstance(value, list | tuple) else [value]
     for part in parts:
         if not isinstance(part, str | int) or isinstance(part, bool) or "\0" in str(part):
-            raise ConfigError(f"{option} must be a string or a list of strings, not {part!r}.")
+            in_list = isinstance(part, Mapping) and parts is value
+            raise ConfigError(
+                f"{option} must be a string or a list of strings, not {part!r}."
+                + (' In YAML, put quotes around a line that holds ": ".' if in_list else "")
+            )
     return [str(part) for part in parts]
 
 

@@ -29,7 +29,7 @@ def section(setting: Setting, name: str) -> dict[str, Setting]:
     if not isinstance(setting.value, dict):
         raise ConfigError(
             f"{setting.source}: `{name}` must hold lines of the form `name: value`, "
-            f"not {setting.value!r}."
+            f"not {plain(setting)!r}."
         )
     return setting.value
 
@@ -37,7 +37,12 @@ def section(setting: Setting, name: str) -> dict[str, Setting]:
 def plain(setting: Setting) -> Any:
     """A setting's value without the sources inside it."""
     if isinstance(setting.value, dict):
-        return {name: plain(inner) for name, inner in setting.value.items()}
+        return {
+            name: plain(inner) if isinstance(inner, Setting) else inner
+            for name, inner in setting.value.items()
+        }
+    if isinstance(setting.value, list):
+        return [plain(Setting(item, setting.source)) for item in setting.value]
     return setting.value
 
 
