@@ -12,20 +12,25 @@ from drmaapool.units import Size
 _EXACT_SHAPES = 8
 _SMALLEST_STEP = 64 * 1024**2
 _CLOSE = 1.25
+# From here on, asking for much more than is needed may be asking for more than any node has.
+_LARGE = 16 * 1024**3
 
 
 def _step_up(size: int | None) -> Size | None:
-    """Round up to 1, 1.5, 2, 3, 4, 6... times a power of two."""
+    """Round up to 1, 1.5, 2, 3, 4, 6... times a power of two; if large, to 8, 9... 15 times one."""
     if size is None:
         return None
     power = 1 << (max(size, _SMALLEST_STEP) - 1).bit_length()
+    if size > _LARGE:
+        step = power // 16
+        return Size(-(-size // step) * step)
     return Size(power * 3 // 4 if _SMALLEST_STEP < size <= power * 3 // 4 else power)
 
 
 def _just_covers(have: int | None, need: int | None) -> bool:
     if have is None or need is None:
         return have is need
-    return need <= have <= need * _CLOSE
+    return need <= have <= max(need, min(need * _CLOSE, _LARGE))
 
 
 class Shapes:

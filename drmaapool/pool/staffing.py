@@ -27,6 +27,19 @@ def share_out(asked: Mapping[Resources, int], budget: int) -> dict[Resources, in
     return given
 
 
+def _may_stay(
+    given: Mapping[Resources, int], posts: Mapping[Resources, list[Post]], spare: int
+) -> Counter[Resources]:
+    """Add the places that nobody asks for to each shape's share, for busy jobs before idle ones."""
+    allowed = Counter(given)
+    busy = {shape: sum(post.busy for post in own) for shape, own in posts.items()}
+    for present in (busy, {shape: len(own) for shape, own in posts.items()}):
+        extra = share_out({shape: n - allowed[shape] for shape, n in present.items()}, spare)
+        allowed.update(extra)
+        spare -= sum(extra.values())
+    return allowed
+
+
 class Staffing:
     """Turns waiting and running items into wishes for the ledger.
 
@@ -68,14 +81,17 @@ class Staffing:
         room = budget - active.total()
         short = sum(max(0, given[shape] - active[shape]) for shape in given)
         # In an allocation a job may need several nodes, so all that are spare make way.
-        crowded = short > (room if fleet.blueprint.room is None else 0)
+        in_allocation = fleet.blueprint.room is not None
+        crowded = short > (0 if in_allocation else room)
+        allowed = _may_stay(given, by_shape, 0 if in_allocation else budget - sum(given.values()))
         leaving = [(post, why) for post in posts if (why := self._spent(post, now))]
         for shape in {**self._wishes, **given}:
             jobs = given.get(shape, 0)
             want = min(jobs, active[shape] + max(0, room))
             room -= max(0, want - active[shape])
-            self._wish(shape, want, jobs if crowded else self._recent_peak(shape, jobs, now))
-            leaving += self._surplus(by_shape[shape], jobs, crowded, now)
+            keep, most = self._recent_peak(shape, jobs, now), allowed[shape] if crowded else None
+            self._wish(shape, want, keep if most is None else min(keep, most))
+            leaving += self._surplus(by_shape[shape], jobs, most, now)
         return leaving
 
     def start_over(self, shape: Resources) -> None:
@@ -112,15 +128,16 @@ class Staffing:
                 ledger.want(shape, want, keep)
 
     def _surplus(
-        self, posts: list[Post], jobs: int, crowded: bool, now: float
+        self, posts: list[Post], jobs: int, most: int | None, now: float
     ) -> list[tuple[Post, str]]:
+        """Jobs beyond ``most`` go as soon as they can, and those beyond ``jobs`` once idle."""
         leaving = []
         posts = sorted(posts, key=lambda post: (post.busy, not post.draining, post.idle_since))
         for rank, post in enumerate(posts):
             surplus = rank < len(posts) - jobs
-            post.draining = surplus and crowded
+            post.draining = most is not None and rank < len(posts) - most
             if surplus and not post.busy:
-                if crowded:
+                if post.draining:
                     leaving.append((post, "its place is needed"))
                 elif now - post.idle_since >= self._fleet.options.idle_timeout:
                     leaving.append((post, "it was idle"))

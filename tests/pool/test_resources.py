@@ -101,7 +101,7 @@ def test_a_thousand_sizes_make_a_few_shapes_and_none_is_too_small():
     needs = [Resources(memory=f"{size}MB") for size in range(500, 32_500, 32)]
     found = [shapes.find(need) for need in needs]
     assert all(n.memory <= s.memory <= 1.5 * n.memory for n, s in zip(needs, found, strict=True))
-    assert len(set(found)) <= 20
+    assert len(set(found)) <= 25
 
 
 @on(SLURM)
@@ -137,3 +137,17 @@ def test_local_calls_stay_within_the_machine(here, caplog):
         spans = sorted(span for result in results for span in result.get())
     assert all(spans[at][1] <= spans[at + 1][0] for at in range(5))
     assert caplog.text.count("is more than this machine has") == 1
+
+
+def test_a_large_size_stays_close_to_what_was_asked():
+    shapes = Shapes(Resources())
+    assert shapes.find(Resources(memory="200GB"), exact=False).memory == 208 * GB
+    # The first may have been refused, and the second be the user's answer to that.
+    assert [shapes.find(Resources(memory=f"{n}GB")).memory // GB for n in (300, 245)] == [300, 245]
+
+
+def test_a_full_pool_gives_up_only_the_places_that_are_needed(here):
+    with drmaapool.Pool(3, backend="local") as pool:
+        before = {job for job, _ in pool.map(meeting(here / "first", 3), range(3))}
+        pool.apply(resources(memory="100MB")(int))
+        assert len(before & {job.id for job in pool.cluster.jobs() if job.state == "running"}) == 2
