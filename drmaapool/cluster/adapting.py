@@ -56,10 +56,13 @@ class Adaptive:
         fewest = self._amounts.jobs_for(self.minimum)
         return fewest, max(fewest, self._amounts.jobs_within(self.maximum))
 
-    def _decide(self, scheduler: Scheduler, present: int, now: float) -> tuple[int, int]:
+    def _decide(
+        self, scheduler: Scheduler, present: int, now: float, *, data_waits: bool
+    ) -> tuple[int, int]:
         """How many jobs to have now, and how many are worth keeping through a lull."""
         fewest, most = self._bounds()
-        want = int(min(most, max(fewest, self._amounts.jobs_for(self._workers(scheduler)))))
+        workers = max(self._workers(scheduler), int(data_waits))
+        want = int(min(most, max(fewest, self._amounts.jobs_for(workers))))
         peaks = self._peaks
         if not peaks:
             peaks.append((int(min(most, present)), now))

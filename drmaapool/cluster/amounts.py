@@ -11,12 +11,12 @@ from typing import Any
 from drmaapool.cluster.blueprint import Blueprint, shape_of
 from drmaapool.errors import ConfigError
 from drmaapool.options import Options
-from drmaapool.parsers import parse_count_or_zero
+from drmaapool.parsers import parse_count, parse_count_or_zero
 from drmaapool.spelling import suggest
 from drmaapool.units import parse_size
 
 _UNITS = ("jobs", "cores", "memory")
-_BOUNDS = [f"{side}_{unit}" for side in ("minimum", "maximum") for unit in _UNITS]
+BOUNDS = [f"{side}_{unit}" for side in ("minimum", "maximum") for unit in _UNITS]
 
 
 def job_of(name: object, jobs: Container[str]) -> str:
@@ -29,12 +29,14 @@ class Amounts:
 
     Attributes:
         blueprint: Once it is there, it knows better: inside an allocation, jobs differ in size.
-        threads: One worker's.
+        cores: One worker's.
+        threads: One worker's: as many, unless ``worker_options`` says otherwise.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, threads: object = None) -> None:
         self.blueprint: Blueprint | None = None
-        self.threads = options.cpus or 1
+        self.cores = options.cpus or 1
+        self.threads = parse_count(threads, "nthreads") if threads else self.cores
         self._options = options
         self._shape = shape_of(options.needs)
 
@@ -68,11 +70,11 @@ class Amounts:
         for name in bounds:
             if name == "worker_key":
                 raise ConfigError("Leave `worker_key` out: a job's workers always go together.")
-            if name not in _BOUNDS:
+            if name not in BOUNDS:
                 known = [
                     "minimum",
                     "maximum",
-                    *_BOUNDS,
+                    *BOUNDS,
                     "target_duration",
                     "interval",
                     "wait_count",
@@ -103,4 +105,4 @@ class Amounts:
         count = parse_count_or_zero(value, name)
         if name.endswith("jobs"):
             return Fraction(self.workers_in(count))
-        return Fraction(count, self.threads if name.endswith("cores") else 1)
+        return Fraction(count, self.cores if name.endswith("cores") else 1)

@@ -15,7 +15,7 @@ from distributed.core import Status
 from distributed.utils import NoOpAwaitable
 
 from drmaapool.cluster.adapting import FIRST_GUESS, Adaptive
-from drmaapool.cluster.amounts import Amounts, job_of
+from drmaapool.cluster.amounts import BOUNDS, Amounts, job_of
 from drmaapool.cluster.base import BaseCluster
 from drmaapool.cluster.dask_options import check_worker_options, split_scheduler_options
 from drmaapool.cluster.fleet import Fleet
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from drmaapool.options import ClusterOptions
+
+_UNSUBMITTED = "unsubmitted-"
 
 
 class Cluster(BaseCluster):
@@ -59,7 +61,7 @@ class Cluster(BaseCluster):
         scheduler_options, given = split_scheduler_options(scheduler_options, options)
         worker_options = check_worker_options(worker_options)
         self._options = load_options(given, for_pool=False)
-        self._amounts = Amounts(self._options)
+        self._amounts = Amounts(self._options, worker_options.get("nthreads"))
         self._first_size = parse_count_or_zero(n_workers, "n_workers") or None
         self._goal = Goal(self._amounts.jobs_for(self._first_size or 0))
         self._adapt_settings: dict[str, Any] = {}
@@ -88,8 +90,8 @@ class Cluster(BaseCluster):
             raise ConfigError("scale needs a number of workers, or `jobs`, `cores` or `memory`.")
         if workers or self.status not in (Status.closing, Status.closed):
             with self._new_goal() as goal:
-                # One of dask's own Adaptive classes works by calling this method.
-                if isinstance(self._adaptive, Adaptive):
+                # One of dask's own Adaptive classes works by calling this method, on the loop.
+                if isinstance(self._adaptive, Adaptive) or not self.asynchronous:
                     self._stop_adapting()
                 self._first_size, goal.jobs = workers, self._amounts.jobs_for(workers)
         return NoOpAwaitable() if self.asynchronous else None
@@ -116,9 +118,9 @@ class Cluster(BaseCluster):
                 ``maximum``. Or ``Adaptive``, a subclass of dask's, and its arguments.
         """
         timing = {"target_duration": target_duration, "interval": interval}
+        foreign = {}
         if "Adaptive" in bounds:
-            given = {"minimum": minimum, "maximum": maximum, "wait_count": wait_count, **timing}
-            return self._adapt_with(**bounds, **{k: v for k, v in given.items() if v is not None})
+            foreign = {name: bounds.pop(name) for name in list(bounds) if name not in BOUNDS}
         fewest, most = self._amounts.between(minimum, maximum, bounds)
         settings = dict(self._adapt_settings)
         settings |= {k: parse_timeout(v, k) for k, v in timing.items() if v is not None}
@@ -128,6 +130,9 @@ class Cluster(BaseCluster):
             most = max(fewest or 0, settings.get("maximum", self._usual_maximum()))
         if fewest is None:
             fewest = int(min(most, settings.get("minimum", 0)))
+        settings |= {"minimum": fewest, "maximum": most}
+        if foreign:
+            return self._adapt_with(settings, foreign)
         patience = self._options.idle_timeout
         if "wait_count" in settings:
             patience = settings["wait_count"] * settings.get("interval", 1.0)
@@ -136,28 +141,45 @@ class Cluster(BaseCluster):
             self._stop_adapting()
             self._adaptive = goal.adaptive = adaptive
             self._first_size = fewest
-            self._adapt_settings = {**settings, "minimum": fewest, "maximum": most}
+            self._adapt_settings = settings
             fewest_jobs, most_jobs = adaptive._bounds()
             goal.jobs = int(min(most_jobs, max(fewest_jobs, goal.jobs)))
         return adaptive
 
     def scale_down(self, workers: Iterable[str]) -> Any:
-        """Let go of the jobs that these workers, given by name, belong to."""
+        """Let go of the jobs that these workers, given by name or address, belong to."""
+        names = [
+            self._name_of(each) for each in ([workers] if isinstance(workers, str) else workers)
+        ]
+        # One of dask's own Adaptive classes may name workers that are not from our jobs.
+        if not isinstance(self._adaptive, DaskAdaptive):
+            known = {job.id for job in self.jobs()}
+            for name in names:
+                if job_of(name, known) not in known and not name.startswith(_UNSUBMITTED):
+                    raise ConfigError(
+                        f"The cluster has no worker or job {name!r}. `cluster.workers` names them."
+                    )
         with self._new_goal() as goal:
             active = self._active_jobs().keys() - goal.unwanted
-            jobs = {job_of(name, active) for name in workers} & active
+            jobs = {job_of(name, active) for name in names} & active
             goal.jobs = max(0, goal.jobs - len(jobs))
             goal.unwanted |= jobs
         return NoOpAwaitable() if self.asynchronous else None
 
+    def _name_of(self, worker: str) -> str:
+        state = self.scheduler.workers.get(worker) if hasattr(self, "scheduler") else None
+        return str(state.name if state else worker)
+
     @property
     def workers(self) -> dict[str, str | None]:
         """The job of each worker that is wanted, by name; ``None`` until it is submitted."""
+        if self.status == Status.closed:
+            return {}
         goal = self._goal
         jobs = [pair for pair in self._active_jobs().items() if pair[0] not in goal.unwanted]
         workers: dict[str, str | None] = dict(self._names(dict(jobs[: goal.jobs])))
         missing = self._amounts.workers_in(goal.jobs) - len(workers) if goal.jobs > len(jobs) else 0
-        return workers | {f"unsubmitted-{index}": None for index in range(missing)}
+        return workers | {f"{_UNSUBMITTED}{index}": None for index in range(missing)}
 
     @property
     def requested(self) -> set[str]:
@@ -183,13 +205,14 @@ class Cluster(BaseCluster):
         if not self._has_fleet:
             return FIRST_GUESS
         capacity = self._fleet.backend.capacity()
-        fitting = capacity and max(1, capacity[0] // self._amounts.threads)
+        fitting = capacity and max(1, capacity[0] // self._amounts.cores)
         return self._fleet.blueprint.room or fitting or FIRST_GUESS
 
-    def _adapt_with(self, **arguments: Any) -> DaskAdaptive:
+    def _adapt_with(self, settings: dict[str, Any], arguments: dict[str, Any]) -> DaskAdaptive:
         with self._new_goal():
             self._stop_adapting()
-        adaptive: DaskAdaptive = super().adapt(**arguments)
+        adaptive: DaskAdaptive = super().adapt(**settings, **arguments)
+        self._adapt_settings = settings
         return adaptive
 
     def _stop_adapting(self) -> None:

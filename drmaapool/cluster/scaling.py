@@ -20,7 +20,7 @@ from drmaapool.cluster.hub import Hub
 from drmaapool.cluster.ledger import Ledger
 from drmaapool.cluster.retiring import Team
 from drmaapool.cluster.starts import ROUNDS
-from drmaapool.cluster.waiting import Herald
+from drmaapool.cluster.waiting import Herald, Scatters
 from drmaapool.errors import WorkerStartError
 from drmaapool.units import format_duration
 
@@ -52,6 +52,7 @@ class Scaler:
         self._hub = hub
         self._scheduler = scheduler
         self._herald = Herald(fleet, scheduler)
+        self._scatters = Scatters(fleet, scheduler)
         self._wake = asyncio.Event()
         self._leaving: dict[str, asyncio.Future[None]] = {}
         self._tasks: set[asyncio.Future[None]] = set()
@@ -119,7 +120,9 @@ class Scaler:
         """How many jobs are wanted, are kept if they exist, and are allowed."""
         goal, shape = self._goal, self._fleet.shape
         if goal.adaptive and goal.adaptive.periodic_callback:
-            want, keep = goal.adaptive._decide(self._scheduler, goal.jobs, now)
+            want, keep = goal.adaptive._decide(
+                self._scheduler, goal.jobs, now, data_waits=self._scatters.waiting > 0
+            )
             most = goal.adaptive._bounds()[1]
             goal.jobs = max(want, min(keep, len(ledger.active(shape))))
         else:

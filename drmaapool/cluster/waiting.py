@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import copy
+import functools
 import pickle
 import sys
+import time
+from typing import Any
 
 from distributed import Scheduler
 from distributed.scheduler import TaskState
@@ -21,6 +25,43 @@ else:
 
     class WaitTimeout(asyncio.TimeoutError, TimeoutError):
         """Both dask's TimeoutError and Python's, which later Pythons made the same."""
+
+
+class Scatters:
+    """Sees the `scatter` calls that wait for a first worker, which dask does not count as work."""
+
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+        self.waiting = 0
+        self._fleet = fleet
+        self._scheduler = scheduler
+        scatter = scheduler.handlers["scatter"]
+
+        # dask reads a handler's signature to decide what to pass.
+        @functools.wraps(scatter)
+        async def once_there_is_a_worker(*args: Any, **message: Any) -> Any:
+            self.waiting += 1
+            try:
+                await self._first_worker(message.get("timeout"))
+                return await scatter(*args, **message)
+            finally:
+                self.waiting -= 1
+
+        scheduler.handlers["scatter"] = once_there_is_a_worker
+
+    async def _first_worker(self, timeout: object) -> None:
+        began = time.monotonic()
+        while isinstance(timeout, int | float) and not self._scheduler.workers:
+            with self._fleet.reading() as ledger:
+                demand = ledger.demands[self._fleet.shape]
+            if demand.error:
+                raise copy.copy(demand.error)
+            if time.monotonic() - began > timeout:
+                why = self._fleet.summary() if demand.want else "none is asked for"
+                raise WaitTimeout(
+                    f"`scatter` found no worker in {timeout:g} s; {why}. "
+                    "Call the cluster's `scale` and `wait_for_workers` first."
+                )
+            await asyncio.sleep(0.05)
 
 
 class Herald:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.backends.values import JobInfo
@@ -29,6 +29,17 @@ def worker_memory(spec: JobSpec, job: JobInfo) -> int | None:
     return (granted - min(_OWN_MEMORY, granted // 4)) // spec.workers
 
 
+def _configure(config: Mapping[str, Any], prefix: str = "") -> None:
+    """Set each value by itself. A nanny would let a nested mapping replace a whole section."""
+    import dask
+
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            _configure(value, f"{prefix}{key}.")
+        else:
+            dask.config.set({f"{prefix}{key}": value})
+
+
 class Nannies:
     """The dask workers of one job. While the job lasts, it has them all."""
 
@@ -50,6 +61,7 @@ class Nannies:
         if "interface" in spec.worker_options:
             del arguments["host"]
         arguments |= spec.worker_options
+        _configure(arguments.pop("config", None) or {})
         if "worker_class" in arguments:
             arguments["worker_class"] = import_term(arguments["worker_class"])
         if "local_directory" in spec.worker_options:
@@ -59,7 +71,14 @@ class Nannies:
             env = worker_variables(spec, job, index, os.environ, threads=1)
             self._makers.append(functools.partial(Nanny, address, name=name, env=env, **arguments))
         self._nannies = [make() for make in self._makers]
-        await asyncio.gather(*self._nannies)
+        try:
+            await asyncio.gather(*self._nannies)
+        except RuntimeError as error:
+            # The driver quotes the end of the log, where dask only says "Nanny failed to start".
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise RuntimeError(f"dask's worker failed to start: {cause!r}") from error
 
     async def finished(self) -> None:
         await asyncio.gather(*map(self._keep, range(len(self._nannies))))

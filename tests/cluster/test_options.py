@@ -5,11 +5,13 @@ import os
 import re
 from pathlib import Path
 
+import dask
 import pytest
 
 import drmaapool
 from drmaapool.options import SPECS, load_options
 from drmaapool.spelling import other_tools_advice
+from tests.cluster.clusters import connected
 from tests.systems import wait_until
 
 MIGRATION = Path(__file__).parents[2] / "docs/migration.md"
@@ -108,3 +110,12 @@ def test_the_spellings_that_the_migration_page_gives_work(here):
         assert worker["local_directory"].startswith(str(here / "fast"))
         assert "touch epilogue" in cluster.job_script()
     wait_until((here / "epilogue").exists, 20)
+
+
+@pytest.mark.compat
+def test_a_workers_config_adds_to_dasks(here):
+    config = {"distributed": {"worker": {"memory": {"target": 0.5}}}, "array.chunk-size": "7MiB"}
+    keys = ["distributed.worker.memory.target", "distributed.worker.memory.spill"]
+    with connected(1, backend="local", worker_options={"config": config}) as (_, client):
+        found = client.submit(lambda: [dask.config.get(key) for key in [*keys, "array.chunk-size"]])
+        assert found.result() == [0.5, 0.7, "7MiB"]

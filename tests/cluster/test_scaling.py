@@ -130,12 +130,42 @@ def test_dasks_own_adaptive_can_drive_it(here):
     from distributed import Adaptive
 
     with connected(backend="local") as (cluster, client):
-        assert type(cluster.adapt(Adaptive=Adaptive, maximum=1, interval="100ms")) is Adaptive
+        adaptive = cluster.adapt(Adaptive=Adaptive, maximum_jobs=1, interval="100ms")
+        assert (type(adaptive), adaptive.maximum) == (Adaptive, 1)
         future = client.submit(abs, -1)
         assert future.result() == 1
         del future
         wait_until(lambda: not alive(cluster) and not cluster.plan)
         assert ids(cluster) == ids(cluster, "done")
+        cluster.scale(0)
+        assert not adaptive.periodic_callback
+
+
+@pytest.mark.compat
+def test_scattering_gets_an_adaptive_cluster_its_first_worker(here):
+    with connected(backend="local") as (cluster, client):
+        with pytest.raises(TimeoutError, match="none is asked for"):
+            client.scatter([7], timeout=0.1)
+        cluster.adapt(maximum=2)
+        assert client.gather(client.scatter([7], timeout=60)) == [7]
+        assert len(ids(cluster)) == 1
+
+        with pytest.raises(drmaapool.ConfigError, match="no worker or job 'nobody'"):
+            cluster.scale_down(["nobody"])
+        cluster.scale(1)
+        (address,) = client.nthreads()
+        cluster.scale_down(address)
+        wait_until(lambda: not alive(cluster))
+
+
+def test_adapting_counts_the_threads_that_dask_is_told_of(here):
+    options = {"prologue": IDLE, "worker_options": {"nthreads": 4}}
+    with connected(backend="local", **options) as (cluster, client):
+        futures = client.map(abs, range(8))
+        wait_until(lambda: len(cluster.scheduler.tasks) == len(futures))
+        cluster.adapt(maximum=8)
+        assert len(wait_until(lambda: alive(cluster))) == 2
+    assert not cluster.workers
 
 
 def test_workers_and_jobs_that_go_are_replaced(here):

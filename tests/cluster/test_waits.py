@@ -58,3 +58,10 @@ def test_a_timeout_is_dasks_and_pythons(here):
     with connected(backend="local") as (_, client), pytest.raises(TimeoutError) as caught:
         client.wait_for_workers(1, timeout="10ms")
     assert isinstance(caught.value, distributed.TimeoutError)
+
+
+def test_a_worker_that_dask_cannot_start_says_why(here):
+    options = {"backend": "local", "worker_options": {"preload": ["no_such_preload"]}}
+    with drmaapool.Cluster(1, **options) as cluster:
+        job = wait_until(lambda: ids(cluster, "failed"))[0]
+        assert "no_such_preload" in cluster.get_logs()[job].strip().splitlines()[-1]
