@@ -89,4 +89,6 @@ def remove_folders(folder: str, discard: Iterable[str]) -> None:
         if os.path.basename(parent) == _LOG_ROOT:
             with contextlib.suppress(OSError):  # Another pool's logs are in it.
                 os.rmdir(parent)
-    shutil.rmtree(folder, ignore_errors=True)
+    # A job that ends just now writes its exit status into the folder, and so keeps it there.
+    for _ in range(3):
+        shutil.rmtree(folder, ignore_errors=True)
