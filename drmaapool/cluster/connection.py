@@ -11,12 +11,13 @@ import tempfile
 from dataclasses import asdict
 from typing import Any
 
-from distributed import Client, Security
+from distributed import Client
 from distributed.comm import get_address_host, get_address_host_port
 
 from drmaapool.cluster.network import LOOPBACK
 from drmaapool.errors import ConfigError
 from drmaapool.options import load_options
+from drmaapool.worker.security import Security
 from drmaapool.worker.spec import Contact
 
 _FORMAT = "drmaapool-connection"

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask
-from distributed import Scheduler, Security
+from distributed import Scheduler
 from distributed.comm import unparse_host_port
 
 from drmaapool.cluster.fleet import Fleet
@@ -19,6 +19,7 @@ from drmaapool.cluster.hub import Hub
 from drmaapool.cluster.network import LOOPBACK, free_ports
 from drmaapool.cluster.tls import security_arguments
 from drmaapool.worker.messages import HANDLER
+from drmaapool.worker.security import Security
 from drmaapool.worker.spec import CONTACT_FILE, Contact
 
 _CONFIG = {

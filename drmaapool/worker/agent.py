@@ -103,11 +103,11 @@ class Agent:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _serve(self) -> int:
-        from distributed import Security
         from distributed.comm import get_address_host
 
         from drmaapool.worker.channel import Channel
         from drmaapool.worker.dial import DriverUnreachable, dial, read_contact
+        from drmaapool.worker.security import Security
 
         spec = self._spec
         try:
@@ -161,14 +161,16 @@ class Agent:
         return status
 
     async def _listen(self, channel: Channel) -> int:
-        with contextlib.suppress(OSError):
+        try:
             while True:
                 message, frames = await channel.receive()
                 if isinstance(message, Dismiss):
                     return 0
                 self._workers.receive(message, frames)
                 del frames
-        print("drmaapool: the connection to the driver is gone, so this job ends", flush=True)
+        except OSError as error:
+            why = error.__cause__ or error
+            print(f"drmaapool: the connection to the driver is gone, so this job ends ({why})")
         return 1
 
     async def _wait_for_signal(self, channel: Channel) -> int:

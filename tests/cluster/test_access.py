@@ -9,6 +9,7 @@ import shutil
 import socket
 import ssl
 import stat
+import struct
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,19 @@ def test_what_connect_cannot_use_is_named(cluster, here):
             drmaapool.connect(where)
     with pytest.raises(ConnectionError, match="has closed"):
         drmaapool.connect("stale.json")
+
+
+@pytest.mark.compat
+def test_a_connection_that_is_reset_takes_no_other_with_it(cluster):
+    context = cluster.security.get_connection_args("client")["ssl_context"]
+    with cluster.get_client() as client:
+        for number in range(5):
+            plain = socket.create_connection(("127.0.0.1", cluster.scheduler.port), 60)
+            plain.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            with context.wrap_socket(plain) as link:
+                link.recv(1)
+            assert client.submit(abs, -number).result(60) == number
+    assert [job.state for job in cluster.jobs()] == ["running"]
 
 
 @pytest.mark.compat
