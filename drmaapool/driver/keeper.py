@@ -55,7 +55,8 @@ class Keeper:
         for number in _END_SIGNALS:
             signal.signal(number, self._pass_on)
         try:
-            self._script = subprocess.Popen(errand.command)
+            python, *arguments = errand.command
+            self._script = subprocess.Popen([os.path.expandvars(python), *arguments])
         except OSError as error:
             return self._finish(127, f"The script could not start: {error}")
         if limit is None or self._wait(self._began + limit - margin(limit)) or self._told_to_end:

@@ -21,7 +21,7 @@ import drmaapool
 from drmaapool.cli.doctor import probe
 from drmaapool.cluster.fleet import Fleet
 from drmaapool.cluster.job import FINAL_STATES, Job
-from drmaapool.cluster.script import export_lines
+from drmaapool.cluster.script import export_lines, quote_program
 from drmaapool.errors import Error
 from drmaapool.pool.results import AsyncResult
 from drmaapool.units import format_duration
@@ -208,7 +208,8 @@ class Trial:
             shlex.quote(folder.join(mark)) for mark in (_ENTERED, _PREPARED, _PROBED)
         )
         source = folder.write("probe.py", Path(probe.__file__).read_bytes())
-        command = shlex.join([self._interpreter(), source, *self._fleet.blueprint.import_path()])
+        arguments = shlex.join([source, *self._fleet.blueprint.import_path()])
+        command = f"{quote_program(self._interpreter())} {arguments}"
         script = folder.write("probe.sh", f"{export_lines(options.env)}exec {command}\n")
         first, *rest = options.prologue or [""]
         return [
