@@ -70,6 +70,7 @@ class Progress:
         self._bars: dict[Tally, Any] = {}
         self._logged: dict[Tally, float] = {}
         self._written = 0.0
+        self._listed = False
         self._wait = ""
         self._warned = False
 
@@ -78,8 +79,8 @@ class Progress:
         for tally in self.tallies:
             if tally not in live:
                 self.finish(tally)
-        changed, self.tallies = self.tallies != list(live), list(live)
-        if now - self._written > _FILE_EVERY and (live or changed):
+        self.tallies = list(live)
+        if now - self._written > _FILE_EVERY and (live or self._listed):
             self._write(now)
         if not live:
             return
@@ -125,7 +126,7 @@ class Progress:
 
     def _write(self, now: float) -> None:
         """Leave the counts where ``drmaapool jobs`` finds them."""
-        self._written = now
+        self._written, self._listed = now, bool(self.tallies)
         maps = [
             {"function": t.label, "done": t.done, "failed": t.failed, "total": t.total}
             for t in self.tallies

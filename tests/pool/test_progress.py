@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import logging
 import os
 import pty
@@ -10,6 +11,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 
 import drmaapool
 from drmaapool.pool import progress
@@ -90,3 +92,18 @@ def test_a_program_that_logs_gets_its_own_lines_and_none_of_dasks_chatter(here):
     shown = run_script(here, script).stderr
     assert "got [1]" in shown
     assert "distributed" not in shown
+
+
+def test_a_map_that_has_ended_is_no_longer_listed(here, monkeypatch):
+    monkeypatch.setattr(progress, "_FILE_EVERY", 2.0)
+
+    def listed():
+        paths = here.glob(f"private/*/{progress.PROGRESS_FILE}")
+        return [each["function"] for path in paths for each in json.loads(path.read_text())["maps"]]
+
+    with drmaapool.Pool(1, backend="local", shared_dir=here / "private") as pool:
+        pool.map(abs, [1])
+        result = pool.map_async(time.sleep, [600])
+        wait_until(lambda: listed() == ["sleep"])
+        result.cancel()
+        wait_until(lambda: not listed(), timeout=20)
