@@ -1,4 +1,7 @@
-"""What a plain cluster and a pool's cluster share: a scheduler, its jobs, a start and an end."""
+"""What a plain cluster and a pool's cluster share: a scheduler, its jobs, a start and an end.
+
+dask's cluster class is extended through private names. Only this module uses them.
+"""
 
 from __future__ import annotations
 
@@ -267,6 +270,7 @@ class BaseCluster(DaskCluster):
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
         await super()._start()
+        self._start_scaling()
 
     async def _close(self) -> None:
         await asyncio.shield(self._begin_closing())
@@ -275,6 +279,18 @@ class BaseCluster(DaskCluster):
         if self._closing is None:
             self._closing = asyncio.ensure_future(self._shut_down())
         return self._closing
+
+    @property
+    def _adapter(self) -> Any:
+        """What `adapt` last returned, kept where dask's widget and `close` look for it."""
+        return self._adaptive
+
+    @_adapter.setter
+    def _adapter(self, adapter: Any) -> None:
+        self._adaptive = adapter
+
+    def _start_scaling(self) -> None:
+        """Called on the loop, once the scheduler runs."""
 
     def _stop_scaling(self) -> None:
         if self._adaptive is not None:

@@ -46,7 +46,6 @@ class Cluster(BaseCluster):
     """
 
     _scaler: Scaler | None = None
-    _adaptive: Any
 
     def __init__(
         self,
@@ -91,7 +90,7 @@ class Cluster(BaseCluster):
         if workers or self.status not in (Status.closing, Status.closed):
             with self._new_goal() as goal:
                 # One of dask's own Adaptive classes works by calling this method, on the loop.
-                if isinstance(self._adaptive, Adaptive) or not self.asynchronous:
+                if isinstance(self._adapter, Adaptive) or not self.asynchronous:
                     self._stop_adapting()
                 self._first_size, goal.jobs = workers, self._amounts.jobs_for(workers)
         return NoOpAwaitable() if self.asynchronous else None
@@ -139,7 +138,7 @@ class Cluster(BaseCluster):
         adaptive = Adaptive(self._amounts, fewest, most, settings.get("target_duration"), patience)
         with self._new_goal() as goal:
             self._stop_adapting()
-            self._adaptive = goal.adaptive = adaptive
+            self._adapter = goal.adaptive = adaptive
             self._first_size = fewest
             self._adapt_settings = settings
             fewest_jobs, most_jobs = adaptive._bounds()
@@ -152,7 +151,7 @@ class Cluster(BaseCluster):
             self._name_of(each) for each in ([workers] if isinstance(workers, str) else workers)
         ]
         # One of dask's own Adaptive classes may name workers that are not from our jobs.
-        if not isinstance(self._adaptive, DaskAdaptive):
+        if not isinstance(self._adapter, DaskAdaptive):
             known = {job.id for job in self.jobs()}
             for name in names:
                 if job_of(name, known) not in known and not name.startswith(_UNSUBMITTED):
@@ -216,9 +215,9 @@ class Cluster(BaseCluster):
         return adaptive
 
     def _stop_adapting(self) -> None:
-        if self._adaptive is not None:
-            self._adaptive.stop()
-        self._adaptive = self._goal.adaptive = None
+        if self._adapter is not None:
+            self._adapter.stop()
+        self._adapter = self._goal.adaptive = None
 
     @contextlib.contextmanager
     def _new_goal(self) -> Iterator[Goal]:
@@ -259,8 +258,7 @@ class Cluster(BaseCluster):
             others = sum(job_of(each.name, jobs) not in jobs for each in self.scheduler.running)
         return min(registered, connected + others)
 
-    async def _start(self) -> None:
-        await super()._start()
+    def _start_scaling(self) -> None:
         self._scaler = Scaler(self._goal, self._fleet, self._hub, self.scheduler)
 
     def _stop_scaling(self) -> None:
