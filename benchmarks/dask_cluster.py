@@ -22,9 +22,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks.peers import LOOPBACK
 from benchmarks.rig import comes_true, tidy_on_signal
 
-LOOPBACK = "127.0.0.1"
 MEMORY = "1GiB"
 WALLTIME = "00:15:00"
 TARGETS = {"ready": 1.0, "graph": 1.15}

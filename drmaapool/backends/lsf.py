@@ -20,6 +20,7 @@ from drmaapool.backends.spelling import (
     plain_name,
     ranks_per_node,
     script_tag,
+    total_ranks,
     words,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
@@ -206,7 +207,7 @@ class Lsf(Backend):
             ("-rn",),
         ]
         cpus, per_node = request.cpus or 1, ranks_per_node(request)
-        ranks = per_node * (request.nodes or 1) if per_node else request.ranks or 1
+        ranks = total_ranks(request)
         if per_node is None and (request.memory or request.gpus):
             per_node = 1  # Both are asked for by the host, so the spread has to be known.
         if request.cpus or ranks > 1:

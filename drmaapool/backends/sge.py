@@ -13,6 +13,7 @@ from functools import cached_property
 from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
 from drmaapool.backends.base import Backend
 from drmaapool.backends.sge_site import OUTAGE, Site
+from drmaapool.backends.shell import NOT_FOUND
 from drmaapool.backends.spelling import (
     Option,
     clock,
@@ -23,6 +24,7 @@ from drmaapool.backends.spelling import (
     plain_name,
     ranks_per_node,
     read_clock,
+    total_ranks,
     user_name,
     words,
 )
@@ -94,7 +96,7 @@ class GridEngine(Backend):
     def answers(self, run: Run) -> bool:
         output = run(["qconf", "-sql"])
         # Where qconf is missing, libdrmaa may work all the same.
-        return output.status in (0, 127)
+        return output.status in (0, NOT_FOUND)
 
     def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
         number = positive(environ.get("JOB_ID"))
@@ -351,20 +353,15 @@ def _has(options: Sequence[Option], flag: str) -> bool:
     return any(option[0] == flag for option in options)
 
 
-def _ranks(request: JobRequest) -> int:
-    per_node = ranks_per_node(request)
-    return per_node * (request.nodes or 1) if per_node else request.ranks or 1
-
-
 def _slots(request: JobRequest) -> int:
-    return (request.cpus or 1) * _ranks(request)
+    return (request.cpus or 1) * total_ranks(request)
 
 
 def _amounts(request: JobRequest) -> dict[str, int]:
     """What the whole job needs of each resource that a site names for itself."""
     return {
-        "memory": (request.memory or 0) * _ranks(request),
-        "gpu": (request.gpus or 0) * _ranks(request),
+        "memory": (request.memory or 0) * total_ranks(request),
+        "gpu": (request.gpus or 0) * total_ranks(request),
         "disk": (request.disk or 0) if request.options.get("disk_resource") else 0,
     }
 

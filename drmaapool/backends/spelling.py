@@ -44,6 +44,12 @@ def ranks_per_node(request: JobRequest) -> int | None:
     return 1 if (request.ranks or 1) == 1 else None
 
 
+def total_ranks(request: JobRequest) -> int:
+    """How many ranks a job has room for, when every node is granted the same."""
+    per_node = ranks_per_node(request)
+    return per_node * (request.nodes or 1) if per_node else request.ranks or 1
+
+
 def group_options(native: Sequence[str], reserved: str) -> list[Option]:
     """Group the user's words by flag, and refuse an option that ``reserved`` matches whole."""
     options: list[Option] = []

@@ -9,6 +9,9 @@ from dataclasses import replace
 
 from drmaapool.backends.values import JobInfo
 
+RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
+"""Where an MPI launcher, or a batch system's in its place, tells a process its rank."""
+
 # Each launcher's variables for the rank and the number of ranks.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),  # torchrun, which may itself be started by any of the others

@@ -20,6 +20,7 @@ from drmaapool.cluster.job import FINAL_STATES
 from drmaapool.errors import ConfigError
 from drmaapool.pool.progress import PROGRESS_FILE
 from drmaapool.submit import processes, record
+from drmaapool.submit.values import HELPER_MODULE
 
 Life = Literal["alive", "closing", "dead", "unknown"]
 """``closing``: the driver has gone, and its helper still cancels the jobs."""
@@ -99,7 +100,7 @@ def _start_if_running(pid: int) -> float | None:
 
 def _is_helper(pid: int) -> bool:
     try:
-        return "drmaapool.submit.helper" in " ".join(psutil.Process(pid).cmdline())
+        return HELPER_MODULE in " ".join(psutil.Process(pid).cmdline())
     except psutil.NoSuchProcess:
         return False
 

@@ -27,7 +27,7 @@ from drmaapool.options import Options
 from drmaapool.units import Size
 from drmaapool.worker import start
 from drmaapool.worker.functions import import_path
-from drmaapool.worker.spec import BACKEND_FILE, START_FILE, JobSpec
+from drmaapool.worker.spec import BACKEND_FILE, PYTHON_VERSION, START_FILE, JobSpec
 
 Role = Literal["pool", "cluster"]
 
@@ -199,7 +199,7 @@ class Blueprint:
         return JobSpec(
             folder=self._folder.path,
             version=drmaapool.__version__,
-            python_version=".".join(map(str, sys.version_info[:2])),
+            python_version=PYTHON_VERSION,
             path=self._path,
             role=self._role,
             workers=self.workers_per_job(shape),

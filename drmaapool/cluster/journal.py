@@ -9,10 +9,9 @@ import time
 
 from drmaapool.errors import ConfigError
 from drmaapool.options import Options
+from drmaapool.submit.record import LOG_ROOT
 
 logger = logging.getLogger("drmaapool")
-
-_DEFAULT_FOLDER = "drmaapool-logs"
 
 
 class Journal:
@@ -26,7 +25,7 @@ class Journal:
     def __init__(self, options: Options, name: str) -> None:
         self.temporary = options.log_dir is None
         places = [os.getcwd(), options.shared_dir]
-        defaults = [os.path.join(place, _DEFAULT_FOLDER, name) for place in places]
+        defaults = [os.path.join(place, LOG_ROOT, name) for place in places]
         problem = ""
         for self.path in [options.log_dir] if options.log_dir else defaults:
             try:

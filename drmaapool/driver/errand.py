@@ -6,7 +6,6 @@ import contextlib
 import glob
 import json
 import os
-import pickle
 import shutil
 import socket
 import sys
@@ -25,11 +24,12 @@ from drmaapool.driver import prelude
 from drmaapool.errors import ConfigError
 from drmaapool.options import Options
 from drmaapool.submit import Submitter
+from drmaapool.submit.record import LOG_ROOT
 from drmaapool.submit.values import Via
 from drmaapool.worker import start
 from drmaapool.worker.environment import THREAD_VARIABLES
 from drmaapool.worker.functions import import_path
-from drmaapool.worker.spec import BACKEND_FILE, START_FILE
+from drmaapool.worker.spec import BACKEND_FILE, PYTHON_VERSION, START_FILE, read_backend
 
 FORMAT = 1
 
@@ -87,14 +87,14 @@ class Errand:
     ) -> Errand:
         """Write the files for running Python with ``arguments``."""
         name = f"run-{new_name()}"
-        logs = options.log_dir or os.path.abspath("drmaapool-logs")
+        logs = options.log_dir or os.path.abspath(LOG_ROOT)
         folder = Folder(options.shared_dir, name)
         environ = portable_environment(os.environ, backend)
         if resubmit and arguments[0].endswith(".py"):
             with open(prelude.__file__, "rb") as file:
                 arguments = [folder.write(_PRELUDE_FILE, file.read()), *arguments]
         errand = cls(
-            python_version=".".join(map(str, sys.version_info[:2])),
+            python_version=PYTHON_VERSION,
             path=import_path(),
             host=socket.gethostname(),
             folder=folder.path,
@@ -144,9 +144,7 @@ class Errand:
         return cls(**fields)
 
     def backend(self) -> Backend:
-        with open(os.path.join(self.folder, BACKEND_FILE), "rb") as file:
-            backend: Backend = pickle.load(file)
-        return backend
+        return read_backend(self.folder)
 
     def script(self, number: int) -> str:
         """The path of the script of the errand's job ``number``, from 1."""

@@ -19,13 +19,13 @@ from drmaapool.backends.shell import run_command
 from drmaapool.driver.errand import Errand, Progress
 from drmaapool.errors import Error
 from drmaapool.submit.child import describe_exit
+from drmaapool.submit.values import HELPER_MODULE
 from drmaapool.units import format_duration
 from drmaapool.worker import processes
 
 OUT_OF_TIME = 124
 """The exit status when the script was unfinished and no further job was submitted."""
 
-_END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _TIDY_SECONDS = 30.0
 
 
@@ -52,7 +52,7 @@ class Keeper:
         most = f" ({len(self._jobs)} of at most {errand.resubmit + 1})" if errand.resubmit else ""
         errand.note(f"Job {job.job_id}{most} started on {job.host or os.uname().nodename}.")
         limit = self._time_limit() if errand.resubmit else None
-        for number in _END_SIGNALS:
+        for number in processes.END_SIGNALS:
             signal.signal(number, self._pass_on)
         try:
             python, *arguments = errand.command
@@ -142,7 +142,7 @@ def _outwait_helpers() -> None:
 
     def helping(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error):
-            return any("drmaapool.submit.helper" in word for word in process.cmdline())
+            return any(HELPER_MODULE in word for word in process.cmdline())
         return False
 
     helpers = list(filter(helping, psutil.Process().children()))

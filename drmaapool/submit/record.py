@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 FORMAT = 1
 FILE_NAME = "jobs.json"
-_LOG_ROOT = "drmaapool-logs"
+LOG_ROOT = "drmaapool-logs"
 
 
 class Driver(TypedDict):
@@ -86,7 +86,7 @@ def remove_folders(folder: str, discard: Iterable[str]) -> None:
     for path in discard:
         shutil.rmtree(path, ignore_errors=True)
         parent = os.path.dirname(path)
-        if os.path.basename(parent) == _LOG_ROOT:
+        if os.path.basename(parent) == LOG_ROOT:
             with contextlib.suppress(OSError):  # Another pool's logs are in it.
                 os.rmdir(parent)
     # A job that ends just now writes its exit status into the folder, and so keeps it there.

@@ -20,8 +20,8 @@ _OUTAGES = ("DrmCommunicationException", "TryLaterException")
 _FOR_LOADER = ("GLIBC_TUNABLES", "LD_PRELOAD", "LD_LIBRARY_PATH")
 _RETRY_AFTER = 10.0
 
-# "done" and "failed" are missing on purpose. One library says "done" of a killed job, and another
-# guesses once a job is purged, so they mean only that the job has left the queue.
+# One library says "done" of a killed job, and another guesses once a job is purged, so these mean
+# only that the job has left the queue.
 _ENDED = ("done", "failed")
 _STATES = {
     "queued_active": JobStatus("pending"),

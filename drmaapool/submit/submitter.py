@@ -14,7 +14,7 @@ from drmaapool.backends.values import JobRequest, JobStatus, Unavailable
 from drmaapool.errors import ConfigError, Error, SubmitError
 from drmaapool.submit import record
 from drmaapool.submit.child import Child
-from drmaapool.submit.values import Library, Plan, Setup, Timeouts, Via
+from drmaapool.submit.values import HELPER_MODULE, Library, Plan, Setup, Timeouts, Via
 
 if TYPE_CHECKING:
     from drmaapool.backends.base import Backend
@@ -207,7 +207,7 @@ class Submitter:
             helper.channel.send(message)
 
     def _start(self) -> Child:
-        helper = Child("drmaapool.submit.helper", self._setup.environ)
+        helper = Child(HELPER_MODULE, self._setup.environ)
         setup = self._setup._replace(held=frozenset(self._held), unwanted=frozenset(self._unwanted))
         helper.channel.send(setup)
         return helper

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+HELPER_MODULE = "drmaapool.submit.helper"
+"""It stands on the helper's command line, by which other processes know a helper."""
+
 Via = Literal["drmaa", "commands"]
 RouteName = Literal["drmaa", "commands", "spawn"]
 

@@ -7,7 +7,6 @@ import contextlib
 import importlib
 import logging
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -24,12 +23,11 @@ from drmaapool.worker.crew import Crew
 from drmaapool.worker.memory import address_space_limit
 from drmaapool.worker.messages import HANDLER, PING_SECONDS, Dismiss, Leaving, Ping, Ready
 from drmaapool.worker.nannies import Nannies
-from drmaapool.worker.spec import BACKEND_FILE, JobSpec
+from drmaapool.worker.spec import JobSpec, read_backend
 
 if TYPE_CHECKING:
     from drmaapool.worker.channel import Channel
 
-_END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _DASK_CONFIG = {
     "distributed.worker.http.routes": ["distributed.http.health"],
@@ -53,9 +51,8 @@ def _read_job(spec: JobSpec) -> JobInfo:
             f"This job has drmaapool {drmaapool.__version__} and the driver has {spec.version}. "
             "Install the same version for both."
         )
-    with open(os.path.join(spec.folder, BACKEND_FILE), "rb") as file:
-        backend = pickle.load(file)
-    job: JobInfo | None = backend.job_info(os.environ)
+    backend = read_backend(spec.folder)
+    job = backend.job_info(os.environ)
     if job is None:
         raise CannotStart(
             f"This does not look like a {backend.name} job. Does `prologue` unset its variables?"
@@ -175,7 +172,7 @@ class Agent:
 
     async def _wait_for_signal(self, channel: Channel) -> int:
         received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-        for number in _END_SIGNALS:
+        for number in processes.END_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         number = await received.get()
         print(f"drmaapool: this job was told to end ({number.name})", flush=True)

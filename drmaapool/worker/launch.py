@@ -24,7 +24,7 @@ from drmaapool.units import parse_timeout
 from drmaapool.worker.ranks.layout import lay_out
 from drmaapool.worker.ranks.mpi import find_mpiexec, mpiexec_command
 from drmaapool.worker.ranks.plan import OUTCOME_FILE, PLAN_FILE, TEAM_VARIABLE, Plan, Team
-from drmaapool.worker.spec import START_FILE, Contact
+from drmaapool.worker.spec import PYTHON_VERSION, START_FILE, Contact
 
 _LOOPBACK = "127.0.0.1"
 
@@ -167,7 +167,7 @@ def _plan(
     others = [Node(name, granted.get(name, 1)) for name in layout if name != host]
     launchers = {node.host: backend.node_command(node, os.environ, run_command) for node in others}
     return Plan(
-        python_version=".".join(map(str, sys.version_info[:2])),
+        python_version=PYTHON_VERSION,
         path=[os.path.abspath(entry) for entry in sys.path],
         team=team,
         args=words,

@@ -13,6 +13,9 @@ import signal
 import sys
 from collections.abc import Collection
 
+END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""What a batch system or a user may send to end a job."""
+
 _M_ARENA_MAX = -8
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
+import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from drmaapool.backends.allocation import STEP_VARIABLE, step_host
+from drmaapool.backends.base import Backend
 
 START_FILE = "start.py"
 BACKEND_FILE = "backend.pickle"
 CONTACT_FILE = "contact.json"
+
+PYTHON_VERSION = ".".join(map(str, sys.version_info[:2]))
+"""As ``start.py`` compares it."""
+
+
+def read_backend(folder: str) -> Backend:
+    """The backend that the driver left in its private folder."""
+    with open(os.path.join(folder, BACKEND_FILE), "rb") as file:
+        backend: Backend = pickle.load(file)
+    return backend
 
 
 @dataclass(frozen=True)

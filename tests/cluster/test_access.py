@@ -18,17 +18,8 @@ import psutil
 import pytest
 
 import drmaapool
+from tests.browser import CHROMIUM_FLAGS
 from tests.scripts import run_script
-
-_BROWSER_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +179,7 @@ def test_the_dashboard_shows_the_worker_in_a_browser(cluster):
         with sync_playwright() as playwright:
             program = shutil.which("chromium")
             page = playwright.chromium.launch(
-                executable_path=program, args=_BROWSER_FLAGS
+                executable_path=program, args=CHROMIUM_FLAGS
             ).new_page()
             page.set_default_timeout(120_000)
             page.goto(link)

@@ -11,19 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.browser import CHROMIUM_FLAGS
 from tests.systems import wait_until
 
 _PATIENCE_MS = 90_000
 _SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext"
-_CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -79,7 +71,7 @@ def open_notebook(folder, cells):
     nbformat.write(book, folder / "test.ipynb")
     expect.set_options(timeout=_PATIENCE_MS)
     with _server(folder) as (url, token), sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1200, "height": 1600}, device_scale_factor=2)
         page.set_default_timeout(_PATIENCE_MS)
         page.goto(f"{url}lab/tree/test.ipynb?token={token}")

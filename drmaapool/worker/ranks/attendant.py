@@ -12,8 +12,8 @@ import sys
 import time
 
 from drmaapool.backends.environment import NODE_VARIABLE
+from drmaapool.backends.variables import RANK_VARIABLES
 from drmaapool.worker import processes
-from drmaapool.worker.ranks.mpi import RANK_VARIABLES
 from drmaapool.worker.ranks.plan import (
     GO,
     HEADER,
@@ -28,7 +28,6 @@ from drmaapool.worker.ranks.plan import (
 
 _CONNECT_SECONDS = 30.0
 _GRACE = 2.0
-_END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def keep_alive(link: socket.socket) -> None:
@@ -84,7 +83,7 @@ class Attendant:
             return 127
         assert program.stdout and program.stderr
         self._pipes = {program.stdout.fileno(): STDOUT, program.stderr.fileno(): STDERR}
-        for number in _END_SIGNALS:
+        for number in processes.END_SIGNALS:
             signal.signal(number, lambda received, _: program.send_signal(received))
         try:
             self._watch(program)

@@ -13,7 +13,6 @@ from drmaapool.backends.shell import run_command
 REMOTE_SHELL = "remote-shell"
 """A script, in the launch's folder, that is called as ``rsh`` is."""
 
-RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 
 _KINDS = {"Open MPI": "Open MPI", "OpenRTE": "Open MPI", "HYDRA": "Hydra", "Intel(R) MPI": "Hydra"}
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
-import pickle
 import struct
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from drmaapool.worker.spec import BACKEND_FILE
+from drmaapool.worker.spec import read_backend
 
 if TYPE_CHECKING:
     from drmaapool.backends.base import Backend
@@ -51,9 +49,7 @@ class Team:
         return json.dumps(asdict(self))
 
     def backend(self) -> Backend:
-        with open(os.path.join(self.folder, BACKEND_FILE), "rb") as file:
-            backend: Backend = pickle.load(file)
-        return backend
+        return read_backend(self.folder)
 
 
 @dataclass(frozen=True)
