@@ -103,7 +103,7 @@ def _look_up(address: str) -> Contact:
     shared = load_options({}, for_pool=False).shared_dir
     # Newest first: a driver that was killed may have had the same port.
     for folder in sorted(glob.glob(os.path.join(glob.escape(shared), "*", "")), reverse=True):
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             contact = Contact.read(folder)
             if contact and address in contact.addresses:
                 return contact

@@ -125,7 +125,7 @@ class Subject:
     def _bounds(self, jobs_wanted: int) -> tuple[int, float]:
         if self._engine:
             return self._engine.staffing.floor, self._engine.staffing.ceiling
-        adaptive = self._cluster._adaptive
+        adaptive = self._cluster._adapter
         if adaptive is not None and adaptive.periodic_callback:
             return adaptive.minimum, adaptive.maximum
         wanted = jobs_wanted * self.fleet.options.workers_per_job

@@ -1,13 +1,17 @@
-"""Noticing that the user's own modules were edited in the middle of a map."""
+"""Noticing that the user's own modules were edited during a map, or between a pool's maps."""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+from collections.abc import Callable
+
+import cloudpickle
 
 import drmaapool
 from drmaapool.cluster.blueprint import installed_folders
+from drmaapool.errors import ConfigError
 
 
 @functools.lru_cache(maxsize=1)
@@ -46,3 +50,30 @@ class Sources:
         for path in edited:
             del self._stamps[path]
         return edited
+
+
+class Imports:
+    """The user's modules as a pool's maps first met them, which is how its workers keep them."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._warned: set[str] = set()
+
+    def check(self, *, checkpointed: bool) -> None:
+        """Warn of an edit since an earlier map. A checkpoint must not store what may be stale."""
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        sent = {getattr(sys.modules.get(name), "__file__", None) for name in by_value}
+        for path in _own_files(len(sys.modules)):
+            stamp = _stamp(path)
+            if path in sent or self._stamps.setdefault(path, stamp) == stamp:
+                continue
+            text = (
+                f"{path} was edited since this pool's earlier maps. Workers that have imported it "
+                "keep the old code. Reload it and start a new pool, or run the script again."
+            )
+            if checkpointed:
+                raise ConfigError(text)
+            if path not in self._warned:
+                self._warned.add(path)
+                self._warn(text)

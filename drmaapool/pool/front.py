@@ -18,6 +18,7 @@ from drmaapool.errors import ConfigError
 from drmaapool.needs import Resources, merge, needs_of
 from drmaapool.options import Options, load_options
 from drmaapool.pool.calls import Call, CallWork, Handle
+from drmaapool.pool.edits import Imports
 from drmaapool.pool.engine import Engine
 from drmaapool.pool.maps import MapWork, Route, Sink, StreamWork
 from drmaapool.pool.report import Report
@@ -75,6 +76,7 @@ class Front:
         ceiling = options.processes or default
         engine = self._engine = Engine(fleet, ceiling, setup, max_items)
         self._shapes = Shapes(fleet.shape)
+        self._imports = Imports(fleet.journal.warning)
         self._routes: dict[Resources | None, Route] = {}
         pack = functools.partial(_pack, self._first_path)
         callbacks = engine.callbacks if settle_in_thread else None
@@ -179,6 +181,7 @@ class Front:
                 return remembered(needs)
 
         base = route(None if callable(asked) else asked)
+        self._imports.check(checkpointed=options.get("checkpoint") is not None)
         packed = self._pack(function)
         store = None
         if (checkpoint := options.get("checkpoint")) is not None:

@@ -88,7 +88,9 @@ class Contact:
         if CONTACT_FILE not in os.listdir(folder):
             return None
         with open(os.path.join(folder, CONTACT_FILE), encoding="utf-8") as file:
-            return cls(**json.load(file))
+            fields = json.load(file)
+        return cls(fields["addresses"], fields["hostname"], fields["security"])
 
     def text(self) -> str:
-        return json.dumps(asdict(self))
+        # `connect` reads it too, perhaps from another version.
+        return json.dumps({"format": 1, **asdict(self)})

@@ -1,5 +1,6 @@
 """What users' functions do."""
 
+import importlib
 import logging
 import sys
 
@@ -225,3 +226,21 @@ def test_an_edited_module_is_warned_of(here, monkeypatch, caplog):
         (here / "go").touch()
         assert list(results) == [1, 222]
     assert "edited_meanwhile.py was edited after the map of call began" in caplog.text
+
+
+def test_a_module_edited_between_maps_is_warned_of_and_never_stored(here, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(here)
+    (here / "edited_between.py").write_text("def version(_): return 1\n")
+    import edited_between
+
+    with drmaapool.Pool(1, backend="local") as pool:
+        assert pool.map(edited_between.version, [0]) == [1]
+        (here / "edited_between.py").write_text("def version(_): return 222\n")
+        importlib.reload(edited_between)
+        for _ in range(2):
+            pool.map(edited_between.version, [0])
+        assert caplog.text.count("edited_between.py was edited since") == 1
+        with pytest.raises(drmaapool.ConfigError, match="start a new pool"):
+            pool.map(edited_between.version, [0], checkpoint="stored")
+    with drmaapool.Pool(1, backend="local") as pool:
+        assert pool.map(edited_between.version, [0], checkpoint="stored") == [222]

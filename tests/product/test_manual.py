@@ -39,7 +39,7 @@ def test_the_site_builds_without_warnings(tmp_path):
 
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text()))
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - linked == {"docs/index.md"}
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - linked == set()
     assert [link for link in linked if not (CHECKOUT / link).exists()] == []
 
 

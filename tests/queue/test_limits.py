@@ -40,9 +40,10 @@ def test_an_array_above_the_limit_is_split(route, here):
     indirect=True,
 )
 def test_at_the_job_limit_a_map_waits_and_says_why(route, here, caplog):
+    # Slurm stops one short of its MaxJobCount.
     settings, words = {
         "sge": ("max_u_jobs=3", ("qsub", "-terse", "-h", "-b", "y", "true")),
-        "slurm": ("MaxJobCount=3 MinJobAge=2", ("sbatch", "--parsable", "-H", "--wrap=true")),
+        "slurm": ("MaxJobCount=4 MinJobAge=2", ("sbatch", "--parsable", "-H", "--wrap=true")),
     }[route.backend]
     with private_rig(route.backend, settings), drmaapool.Pool(1, **route.options) as pool:
         others = [command(*words).stdout.strip() for _ in range(3)]

@@ -84,7 +84,7 @@ class Claim:
                 break
         who = f"process {rival['pid']} on {rival['host']}" if rival else "another process"
         if rival and (rival["machine"], int(rival["pid"])) == (_machine(), self._pid):
-            who = "another map of this process"
+            who = "another map of this process (an unfinished `imap` stops at its `close()`)"
         raise ConfigError(
             f"The checkpoint {self._checkpoint} is being written by {who}. "
             "Let that end, or stop it, or give this map a checkpoint of its own."
