@@ -56,12 +56,10 @@ def test_the_controller_goes_down_and_comes_back(route, here, caplog):
             assert result.get(120) == squares(60)
             assert states(pool) == ["pending", "pending", "running"]
         assert pool.report().retried == 0
-        if route is SLURM:
-            wait_until(lambda: not command("squeue", "-h").stdout)
-        else:
-            # A deleted job stays listed until its host has found the new controller.
-            rows = command("qstat").stdout.splitlines()[2:]
-            assert {row.split()[4] for row in rows} <= {"dr"}
+        # On Grid Engine a deleted job stays listed until its host has found the new controller.
+        listing = ("squeue", "-h") if route is SLURM else ("qstat",)
+        wait_until(lambda: not command(*listing).stdout, 120)
+        wait_until(lambda: not any((here / "shared").iterdir()))
 
 
 @on(SGE_COMMANDS, SLURM)
