@@ -53,4 +53,4 @@ def test_at_the_job_limit_a_map_waits_and_says_why(route, here, caplog):
         assert not ids_of(pool)
         route.cancel(others[0])
         assert result.get(300) == squares(10)
-    assert caplog.text.count("your job limit is reached") == 1
+    assert caplog.text.count("Cannot submit: your job limit is reached") == 1
