@@ -152,6 +152,8 @@ class Agent:
         duties = (self._wait_for_signal(channel), self._listen(channel), _ping(channel), work())
         tasks = [asyncio.ensure_future(duty) for duty in duties]
         status: int = await next(asyncio.as_completed(tasks))
+        if tasks[-1].done():
+            print("drmaapool: dask's worker has stopped, so this job ends", flush=True)
         if status == 0:
             with contextlib.suppress(Exception):
                 await asyncio.wait_for(self._workers.stop(), 5)

@@ -39,7 +39,7 @@ class Gauge:
         self._pid = pid
         self._limits = resident_limit, virtual_limit
         self._fullness: float | None = None
-        self._growth = 0.0
+        self._growth: float | None = None
 
     def measure(self, items: int) -> None:
         """Note the runner's size after it has run ``items`` more."""
@@ -56,6 +56,9 @@ class Gauge:
 
     def room(self, items: int) -> int:
         """How many of ``items`` fit if it goes on growing as it did. 0: replace the runner."""
-        if self._fullness is None or self._growth == 0:
+        if self._fullness is None or self._growth is None:
+            # Until its growth is known, one batch of quick items could fill it.
+            return 1 if any(self._limits) else items
+        if self._growth == 0:
             return items
         return max(0, min(items, int((_FULL - self._fullness) / self._growth)))

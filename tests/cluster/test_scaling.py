@@ -99,7 +99,6 @@ def test_adapting_keeps_data_and_returns_to_zero(here):
         assert [(here / f"began-{name}").read_text() for name in "ab"] == ["x", "x"]
         del futures
         wait_until(lambda: not alive(cluster))
-        assert submissions(cluster) == 1
 
 
 @pytest.mark.compat

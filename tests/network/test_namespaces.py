@@ -142,7 +142,8 @@ def test_a_worker_exits_when_the_drivers_machine_falls_silent(lab, here):
     driver.die_with_the_machine()
     wait_until(lambda: not driver.processes())
     (log,) = here.glob("logs/local-*.log")
-    assert "the connection to the driver is gone" in log.read_text()
+    # Either of its connections, ours or dask's, may be the first to time out.
+    assert "so this job ends" in log.read_text()
 
 
 def test_only_ports_of_the_range_are_open_to_the_network(lab, here):
