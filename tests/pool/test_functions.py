@@ -70,14 +70,14 @@ def test_a_call_has_the_drivers_log_levels_and_recursion_limit(pool, caplog):
         return drmaapool.job_info().job_id, sys.getrecursionlimit()
 
     usual = sys.getrecursionlimit()
-    sys.setrecursionlimit(usual + 500)
+    sys.setrecursionlimit(usual + 20_000)
     try:
         job_id, limit = pool.apply(talk)
     finally:
         sys.setrecursionlimit(usual)
     log = pool.cluster.get_logs()[job_id]
     assert "at the root's level\nat its own level\n" in log
-    assert ("hidden" in log, limit) == (False, usual + 500)
+    assert ("hidden" in log, limit) == (False, usual + 20_000)
 
 
 def test_what_a_call_prints_and_logs_is_in_its_jobs_log(pool):
