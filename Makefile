@@ -31,6 +31,8 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" --strict drmaapool
+	"$(BIN)/mypy" --strict --platform darwin drmaapool
+	"$(BIN)/lint-imports" --no-cache
 
 docs: $(VENV)/has-docs
 	"$(BIN)/mkdocs" build --strict

@@ -21,28 +21,39 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Using it:
+  - tutorial.md
+  - How to:
       - pool.md
-      - options.md
+      - status.md
+      - records.md
       - resources.md
+      - debugging.md
       - failures.md
       - checkpoints.md
-      - dask.md
-      - joblib.md
-      - many-nodes.md
+      - pipelines.md
+      - your-modules.md
+      - containers.md
       - notebooks.md
-      - command-line.md
+      - dask.md
+      - your-dask-cluster.md
+      - joblib.md
+      - ssh.md
+      - several-clusters.md
+      - many-nodes.md
       - migration.md
       - troubleshooting.md
-  - Clusters:
+      - extending.md
+  - Reference:
+      - options.md
+      - limits.md
+      - command-line.md
+      - api.md
+      - job-info.md
       - backends.md
       - drmaa.md
       - network.md
-      - job-info.md
-      - extending.md
       - administrators.md
-  - Reference:
-      - api.md
       - benchmarks.md
+  - Development:
       - architecture.md
       - contributing.md

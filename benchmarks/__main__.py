@@ -10,12 +10,13 @@ import re
 import statistics
 import sys
 import time
+from pathlib import Path
 
-from benchmarks import report
+from benchmarks import report, setups
 from benchmarks.bench import Bench, Failed, open_bench
 from benchmarks.peers import MODULES, PEERS
 from benchmarks.rig import tidy_on_signal
-from benchmarks.rows import OURS, ROWS
+from benchmarks.rows import FIRST, OURS, ROWS
 
 # These print tables of their own, and run only when named.
 _OTHERS = {"dask-cluster": "benchmarks.dask_cluster", "xargs": "benchmarks.xargs"}
@@ -27,11 +28,20 @@ def _arguments() -> argparse.Namespace:
     names = [*ROWS, *_OTHERS]
     add("--rows", nargs="+", choices=names, default=[*ROWS], metavar="ROW", help=", ".join(names))
     add("--peers", nargs="+", choices=PEERS, default=PEERS, metavar="PEER", help=", ".join(PEERS))
-    add("--repeats", type=int, default=5, help="how many runs a median is taken of")
+    add("--repeats", type=int, default=5, help="how many turns a median is taken of")
     add("--fraction", type=float, default=1.0, help="of each row's number of items")
-    add("--timeout", type=float, default=120, help="seconds for one tool in one row")
+    add("--timeout", type=float, default=300, help="seconds for one tool's turn at one row")
     add("--plot", default="benchmarks.png", help="the plot's file")
+    add(
+        "--first-release",
+        type=Path,
+        metavar="FOLDER",
+        help=f"where commit {setups.FIRST_COMMIT} is unpacked; by default it is taken from git",
+    )
     arguments = parser.parse_args()
+    folder = arguments.first_release
+    if folder and not os.path.isfile(folder / "drmaapool" / "__init__.py"):
+        parser.error(f"--first-release: {folder} has no drmaapool/__init__.py")
     if arguments.repeats < 1 or not 0 < arguments.fraction <= 1 or not arguments.timeout > 0:
         parser.error("--repeats and --timeout must be positive, and --fraction in (0, 1]")
     if set(arguments.rows) & set(ROWS):
@@ -54,6 +64,19 @@ def _first_result(bench: Bench, peer: str, timeout: float) -> float:
     raise Failed("The result is wrong.")
 
 
+def _start_trial(
+    bench: Bench, peer: str, names: list[str], arguments: argparse.Namespace
+) -> dict[str, float]:
+    """Measure the row that times a new process."""
+    (name,) = names
+    _say(f"{peer}: {name}")
+    try:
+        return {name: _first_result(bench, peer, arguments.timeout)}
+    except Failed as failure:
+        _say(f"{peer} failed, {failure}")
+        return {}
+
+
 def _trial(
     bench: Bench, peer: str, names: list[str], arguments: argparse.Namespace
 ) -> dict[str, float]:
@@ -63,8 +86,12 @@ def _trial(
     figures: dict[str, float] = {}
     while names:
         _say(f"{peer}: {', '.join(names)}")
-        order = {"peer": peer, "names": names, "output": str(output)}
-        order.update(repeats=arguments.repeats, fraction=arguments.fraction)
+        order = {
+            "peer": peer,
+            "names": names,
+            "fraction": arguments.fraction,
+            "output": str(output),
+        }
         try:
             timeout = arguments.timeout * len(names)
             bench.python("-m", "benchmarks.trial", json.dumps(order), timeout=timeout)
@@ -76,46 +103,78 @@ def _trial(
     return figures
 
 
-def _measure(
-    bench: Bench, peer: str, names: list[str], arguments: argparse.Namespace
-) -> dict[str, float]:
-    groups: dict[object, list[str]] = {}
-    for name in names:
-        if (row := ROWS[name]).measure:
-            groups.setdefault((row.workers, row.separately), []).append(name)
-    figures: dict[str, float] = {}
-    try:
-        bench.compile(["benchmarks.trial", "numpy.random", *MODULES[peer]])
-        for group in groups.values():
-            figures |= _trial(bench, peer, group, arguments)
-        if "start" in names:
-            _say(f"{peer}: start")
-            starts = [
-                _first_result(bench, peer, arguments.timeout) for _ in range(arguments.repeats)
-            ]
-            figures["start"] = statistics.median(starts)
-    except Failed as failure:
-        _say(f"{peer} failed, {failure}")
-    return figures
+def _in_turns(
+    benches: dict[str, Bench], entrants: dict[str, list[str]], arguments: argparse.Namespace
+) -> report.Figures:
+    """Measure rows that can share workers. Tools take turns, as the machine's speed drifts.
+
+    Args:
+        benches: Of the tools that could be set up.
+        entrants: For each row, the tools that take part in it.
+    """
+    runs = {
+        name: {peer: [] for peer in peers if peer in benches} for name, peers in entrants.items()
+    }
+    times_start = any(ROWS[name].measure is None for name in runs)
+    trial = _start_trial if times_start else _trial
+    # The first turn of a start compiles what a tool imports only as it starts, and is not counted.
+    for _ in range(arguments.repeats + times_start):
+        for peer, bench in benches.items():
+            left = [name for name in runs if peer in runs[name]]
+            found = trial(bench, peer, left, arguments) if left else {}
+            for name in left:
+                if name in found:
+                    runs[name][peer].append(found[name])
+                else:
+                    del runs[name][peer]
+    return {
+        name: {peer: statistics.median(each[-arguments.repeats :]) for peer, each in by.items()}
+        for name, by in runs.items()
+    }
+
+
+def _set_up(bench: Bench, peers: list[str], arguments: argparse.Namespace) -> dict[str, Bench]:
+    """A bench for each tool. One that cannot be set up gets none, and so shows as failed."""
+    benches = {}
+    for peer in peers:
+        own = bench
+        try:
+            if peer == FIRST:
+                own = setups.with_first_release(bench, arguments.first_release)
+            elif peer == "ray":
+                own = setups.without_network(bench)
+            own.compile(["benchmarks.trial", "numpy.random", *MODULES[peer]])
+            benches[peer] = own
+        except Failed as failure:
+            _say(f"{peer} cannot be set up: {failure}")
+    return benches
 
 
 def _compare(arguments: argparse.Namespace) -> bool:
     """Return whether every tool gave a figure wherever it took part."""
     peers = [peer for peer in PEERS if peer == OURS or peer in arguments.peers]
-    figures: report.Figures = {name: {} for name in ROWS if name in arguments.rows}
-    complete = True
+    entrants = {
+        name: [peer for peer in peers if peer in row.sizes]
+        for name, row in ROWS.items()
+        if name in arguments.rows
+    }
+    groups: dict[object, dict[str, list[str]]] = {}
+    for name in entrants:
+        row = ROWS[name]
+        key = name if row.own_process else (row.workers, row.method)
+        groups.setdefault(key, {})[name] = entrants[name]
+    figures: report.Figures = {name: {} for name in entrants}
     with open_bench() as bench:
-        for peer in peers:
-            names = [name for name in figures if peer in ROWS[name].sizes]
-            found = _measure(bench, peer, names, arguments) if names else {}
-            complete &= len(found) == len(names)
-            for name, value in found.items():
-                figures[name][peer] = value
+        needed = [peer for peer in peers if any(peer in each for each in entrants.values())]
+        benches = _set_up(bench, needed, arguments)
+        for group in groups.values():
+            figures |= _in_turns(benches, group, arguments)
     print(report.table(figures, peers, arguments.fraction))
-    print(f"\nMedians of {arguments.repeats}, on {os.cpu_count()} CPUs.", flush=True)
+    print(f"\n{report.verdicts(figures)}")
+    print(f"\nMedians of {arguments.repeats} turns, on {os.cpu_count()} CPUs.", flush=True)
     report.plot(figures, peers, arguments.fraction, arguments.plot)
     _say(f"The plot is in {arguments.plot}")
-    return complete
+    return all(figures[name].keys() == set(each) for name, each in entrants.items())
 
 
 def main() -> int:

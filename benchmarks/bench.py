@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -21,12 +22,22 @@ class Bench:
     def __init__(self, rig: Rig, folder: Path) -> None:
         self.folder = folder
         self._rig = rig
-        self._environ = environ = marked(rig.environ, folder)
+        self._launcher: tuple[str, ...] = ()
+        self.environ = environ = marked(rig.environ, folder)
         # The packages' own folders may be read-only, and each start would compile them again.
         environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
         environ.pop("PYTHONDONTWRITEBYTECODE", None)
         # parsl looks for its scripts on PATH.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ["PATH"]])
+
+    def variant(self, launcher: tuple[str, ...] = (), first_on_path: Path | None = None) -> Bench:
+        """The same bench, with a command that starts Python, or a folder to import from first."""
+        other = copy.copy(self)
+        other._launcher = launcher
+        if first_on_path:
+            path = os.pathsep.join([str(first_on_path), self.environ["PYTHONPATH"]])
+            other.environ = {**self.environ, "PYTHONPATH": path}
+        return other
 
     def compile(self, modules: list[str]) -> None:
         """Compile these modules and all that they import."""
@@ -37,9 +48,9 @@ class Bench:
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             try:
                 status = subprocess.run(
-                    [sys.executable, *arguments],
+                    [*self._launcher, sys.executable, *arguments],
                     cwd=self.folder,
-                    env=self._environ,
+                    env=self.environ,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -1,10 +1,10 @@
-"""The comparison as a Markdown table and as a plot."""
+"""The comparison as Markdown tables and as a plot."""
 
 from __future__ import annotations
 
 import textwrap
 
-from benchmarks.rows import OURS, ROWS, Row
+from benchmarks.rows import OURS, ROWS, Row, Target
 
 Figures = dict[str, dict[str, float]]
 """By row, then by tool. A tool that took part in a row and is missing from it has failed."""
@@ -23,23 +23,36 @@ def _cell(row: Row, peer: str, figures: dict[str, float], fraction: float) -> st
     return _number(figures[peer]) + ("" if size == row.sizes[OURS] else f" (on {size})")
 
 
-def _verdict(row: Row, figures: dict[str, float]) -> list[str]:
-    bound = "at least" if row.more_is_better else "at most"
-    target = f"{bound} {row.target:,g}" + (f" times {row.reference}" if row.reference else "")
-    ratio = row.ratio(figures)
-    if ratio is None:
-        return [target, "", "not measured"]
-    return [target, _number(ratio), "yes" if row.meets(ratio) else "**no**"]
+def _verdict(row: Row, target: Target, figures: dict[str, float]) -> list[str]:
+    ratio = target.ratio(figures)
+    if target.bound is None:
+        wanted, met = f"none; beside {target.reference}", ""
+    else:
+        wanted = f"{'at least' if row.more_is_better else 'at most'} {target.bound:,g}"
+        wanted += f" times {target.reference}" if target.reference else ""
+        met = "yes" if ratio is not None and row.meets(ratio, target.bound) else "**no**"
+    return [wanted, "", "not measured"] if ratio is None else [wanted, _number(ratio), met]
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def table(figures: Figures, peers: list[str], fraction: float) -> str:
-    lines = [["work", "unit", *peers, "target", "ratio", "met"]]
-    lines.append(["---", "---", *["---:"] * len(peers), "---", "---:", "---"])
+    lines = [["row", "work", "unit", *peers], ["---", "---", "---", *["---:"] * len(peers)]]
     for name, found in figures.items():
         row = ROWS[name]
         cells = [_cell(row, peer, found, fraction) for peer in peers]
-        lines.append([row.title, row.unit, *cells, *_verdict(row, found)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        lines.append([f"`{name}`", row.title, row.unit, *cells])
+    return _markdown(lines)
+
+
+def verdicts(figures: Figures) -> str:
+    lines = [["row", "target", "ratio", "met"], ["---", "---", "---:", "---"]]
+    for name, found in figures.items():
+        row = ROWS[name]
+        lines += [[f"`{name}`", *_verdict(row, target, found)] for target in row.targets]
+    return _markdown(lines)
 
 
 def plot(figures: Figures, peers: list[str], fraction: float, path: str) -> None:

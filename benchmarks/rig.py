@@ -78,7 +78,8 @@ class Rig:
 def marked(environ: dict[str, str], folder: Path) -> dict[str, str]:
     """The environment for a run's processes, in which its workers can import the benchmarks."""
     path = os.pathsep.join(filter(None, [str(CHECKOUT), environ.get("PYTHONPATH")]))
-    return {**environ, MARK: str(folder), "PYTHONPATH": path}
+    records = str(folder / "state")
+    return {**environ, MARK: str(folder), "PYTHONPATH": path, "XDG_STATE_HOME": records}
 
 
 def processes_of(folder: Path) -> list[psutil.Process]:

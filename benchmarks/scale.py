@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import glob
+import math
+import os
+import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -12,21 +18,47 @@ import psutil
 import drmaapool
 from benchmarks import work
 from benchmarks.bench import Failed, open_bench
-from benchmarks.peers import LOOPBACK, MODULES
-from benchmarks.rig import tidy_on_signal
+from benchmarks.peers import LOOPBACK
+from benchmarks.rig import comes_true, tidy_on_signal
 
-_WORKERS_PER_JOB = 16
-_WORKER_BYTES = 60 * work.MB
+_WORKERS_PER_JOB = 64
+_JOBS_PER_GENERATOR = 500
+_OPTIONS = {"backend": "slurm", "host": LOOPBACK, "idle_timeout": "1h", "output": "driver"}
 
 
 @contextlib.contextmanager
-def _warm_pool(workers: int, workers_per_job: int = 1):
-    options = {"backend": "slurm", "host": LOOPBACK, "shared_dir": "shared"}
-    with drmaapool.Pool(workers, workers_per_job=workers_per_job, **options) as pool:
+def _real_pool(workers: int, per_job: int = 1):
+    with drmaapool.Pool(workers, workers_per_job=per_job, shared_dir="shared", **_OPTIONS) as pool:
         pool.cluster.scale(workers)
         while len(set(pool.map(work.process_id, [0.5] * workers, chunksize=1))) < workers:
             pass
-        yield pool
+        yield pool, []
+
+
+@contextlib.contextmanager
+def _generated_pool(workers: int, per_job: int):
+    """A pool whose jobs are held in the queue, while `benchmarks.load` connects in their names."""
+    shared, generators = tempfile.mkdtemp(dir="."), []
+    options = {"workers_per_job": per_job, "shared_dir": shared, "native": "--hold", **_OPTIONS}
+    try:
+        with drmaapool.Pool(workers, **options) as pool:
+            pool.cluster.scale(workers)
+            if not comes_true(lambda: len(pool.cluster.jobs()) * per_job >= workers, 120):
+                sys.exit(f"The jobs were not submitted: {pool}")
+            ids = [job.id for job in pool.cluster.jobs()]
+            (folder,) = glob.glob(os.path.join(os.path.abspath(shared), "2*"))
+            count = math.ceil(len(ids) / _JOBS_PER_GENERATOR)
+            for at in range(count):
+                words = [sys.executable, "-m", "benchmarks.load", folder, *ids[at::count]]
+                generators.append(psutil.Popen(words, stdin=subprocess.DEVNULL))
+            pool.cluster.wait_for_workers(workers, timeout=800)
+            yield pool, generators
+            if len(pool.cluster.jobs()) != len(ids) or pool.report().retried:
+                sys.exit("Some jobs were lost.")
+    finally:
+        for generator in generators:
+            generator.kill()
+            generator.wait()
 
 
 def _peak_megabytes() -> float:
@@ -36,8 +68,20 @@ def _peak_megabytes() -> float:
     return int(line.split()[1]) * 1024 / work.MB
 
 
+def _timed(function, generators):
+    """Its result, the seconds, and the share of a core that the driver and the generators took."""
+
+    def clocks():
+        others = sum(sum(generator.cpu_times()[:2]) for generator in generators)
+        return time.perf_counter(), time.process_time(), others
+
+    before, result = clocks(), function()
+    seconds, driver, others = (end - start for end, start in zip(clocks(), before, strict=True))
+    return result, seconds, driver / seconds, others / seconds
+
+
 def stream(items: int) -> None:
-    with _warm_pool(2) as pool:
+    with _real_pool(2) as (pool, _):
         before, began = _peak_megabytes(), time.perf_counter()
         total = sum(pool.imap(work.increment, range(items)))
         seconds, peak = time.perf_counter() - began, _peak_megabytes()
@@ -48,57 +92,65 @@ def stream(items: int) -> None:
     )
 
 
-def _idle_share(seconds: float) -> float:
-    time.sleep(1)
-    began = time.process_time()
-    time.sleep(seconds)
-    return (time.process_time() - began) / seconds
-
-
-def busy(workers: int, workers_per_job: int, seconds: float) -> None:
-    with _warm_pool(workers, workers_per_job) as pool:
-        idle = _idle_share(seconds)
-        for each in (0.05, 1.0):
-            items = [each] * workers * max(1, round(seconds / each))
-            began, cpu = time.perf_counter(), time.process_time()
-            slept = sum(pool.map(work.timed_sleep, items))
-            elapsed = time.perf_counter() - began
-            kept, share = slept / elapsed, (time.process_time() - cpu) / elapsed
+def busy(workers: int, per_job: int, real: bool, seconds: float, item_seconds: list[float]) -> None:
+    with (_real_pool if real else _generated_pool)(workers, per_job) as (pool, generators):
+        time.sleep(3)
+        idle = _timed(lambda: time.sleep(min(30, seconds)), generators)[2]
+        for each in item_seconds:
+            items = workers * max(1, round(seconds / each))
+            run = functools.partial(pool.map, functools.partial(work.sleep_for, each), range(items))
+            results, elapsed, driver, others = _timed(run, generators)
+            if sum(results) != items:
+                sys.exit("The results are wrong.")
+            del results
             print(
-                f"| {workers} | {workers // workers_per_job} | {idle:.1%} | {each:g} s "
-                f"| {kept:.1f} ({kept / workers:.0%}) | {share:.1%} | {kept / share:,.0f} |"
+                f"| {workers:,} | {math.ceil(workers / per_job):,} "
+                f"| {'real' if real else 'sleeps'} | {idle:.1%} | {each:g} s | {elapsed:.0f} s "
+                f"| {items * each / elapsed / workers:.1%} | {driver:.1%} "
+                f"| {_peak_megabytes():.0f} | {'' if real else f'{others:.1%}'} |",
+                flush=True,
             )
+            time.sleep(5)  # Until its shifts have ended, so that the next map starts its own.
 
 
 def main() -> int:
-    fitting = min(256, psutil.virtual_memory().available // _WORKER_BYTES)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     add = parser.add_argument
+    parts = ["items", "check", "jobs", "workers"]
+    add("--parts", nargs="+", choices=parts, default=parts)
     add("--items", type=int, nargs="+", default=[10**6, 10**7])
-    add("--jobs", type=int, default=24, help="the size of the pool with a job for each worker")
-    add("--workers", type=int, default=fitting, help="the size of the largest pool")
-    add("--seconds", type=float, default=8, help="how long each load lasts")
-    arguments = parser.parse_args()
-    if min(*arguments.items, arguments.jobs, arguments.workers, arguments.seconds) <= 0:
+    add("--check", type=int, default=256, help="the size of the pool that has real runners")
+    add("--jobs", type=int, default=2000, help="the size of the pool with a job for each worker")
+    add("--workers", type=int, default=10_000, help="the size of the largest pool")
+    add("--seconds", type=float, default=150, help="how long a map on the largest pool lasts")
+    given = parser.parse_args()
+    if min(*given.items, given.check, given.jobs, given.workers, given.seconds) <= 0:
         parser.error("every number must be positive")
-    per_job = min(_WORKERS_PER_JOB, arguments.workers)
-    pools = [(2, 1), (arguments.jobs, 1), (arguments.workers // per_job * per_job, per_job)]
+    pools = {
+        "check": [(given.check, _WORKERS_PER_JOB, real, given.seconds / 10) for real in (1, 0)],
+        "jobs": [(given.jobs, 1, False, given.seconds / 5)],
+        "workers": [(given.workers, _WORKERS_PER_JOB, False, given.seconds)],
+    }
     tables = {
         "items | seconds | ns an item | driver's peak MB before | after": [
-            f"stream({items})" for items in arguments.items
+            f"stream({items})" for items in given.items if "items" in given.parts
         ],
-        "workers | jobs | driver's CPU, idle | item | workers busy | driver's CPU | limit": [
-            f"busy({workers}, {each}, {arguments.seconds})" for workers, each in pools
+        "workers | jobs | runners | driver's CPU, idle | item | map | busy | driver's CPU "
+        "| driver's peak MB | generators' CPU": [
+            f"busy(*{pool}, {[1.0] if part == 'jobs' else [1.0, 0.05]})"
+            for part in given.parts
+            for pool in pools.get(part, ())
         ],
     }
-    with open_bench(cpus=max(workers for workers, _ in pools)) as bench:
-        bench.compile(["benchmarks.scale", *MODULES["drmaapool"]])
+    with open_bench(cpus=max(given.check, _WORKERS_PER_JOB)) as bench:
+        bench.compile(["benchmarks.scale", "benchmarks.load", "drmaapool.sites.pool_cluster"])
         for heading, calls in tables.items():
-            print(f"\n| {heading} |\n|{' ---: |' * (heading.count('|') + 1)}")
+            if calls:
+                print(f"\n| {heading} |\n|{' ---: |' * (heading.count('|') + 1)}")
             for call in calls:
                 program = f"from benchmarks import scale; scale.{call}"
                 try:
-                    lines = bench.python("-c", program, timeout=600).splitlines()
+                    lines = bench.python("-c", program, timeout=1200).splitlines()
                 except Failed as failure:
                     print(f"{call} failed, {failure}", file=sys.stderr)
                     return 1

@@ -6,6 +6,7 @@ import json
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,9 @@ from benchmarks import work
 from benchmarks.peers import LOOPBACK, PEERS
 from benchmarks.rig import MARK, processes_of
 from benchmarks.rows import ROWS
+
+# A row is run again and again for so long, unless each run needs a new process.
+_ROW_SECONDS = 1.5
 
 
 def warm(run, workers, function=work.warm_up):
@@ -33,16 +37,17 @@ def _require_loopback():
                     raise RuntimeError(f"{process.name()} has a socket beyond {LOOPBACK}: {link}")
 
 
-def main(peer, names, repeats, fraction, output):
+def main(peer, names, fraction, output):
     first = ROWS[names[0]]
-    with PEERS[peer](first.workers, first.separately) as run:
+    with PEERS[peer](first.workers, first.method) as run:
         # submitit keeps no workers: each item is a job.
         if peer != "submitit":
             warm(run, first.workers)
         _require_loopback()
         for name in names:
             row, figures = ROWS[name], []
-            for _ in range(repeats):
+            end = time.monotonic() + (0 if row.own_process else _ROW_SECONDS)
+            while not figures or time.monotonic() < end:
                 gc.collect()
                 figures.append(row.measure(run, row.size(peer, fraction)))
             with open(output, "a") as file:

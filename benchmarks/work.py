@@ -16,16 +16,25 @@ def sleep(seconds):
     return seconds
 
 
-def timed_sleep(seconds):
-    began = time.perf_counter()
+def sleep_for(seconds, _):
     time.sleep(seconds)
-    return time.perf_counter() - began
+    return 1
 
 
 def five_megabytes(number):
     import numpy
 
     return numpy.full(5 * MB // 8, float(number))
+
+
+def array_of_ones(megabytes):
+    import numpy
+
+    return numpy.ones(megabytes * MB // 8)
+
+
+def bytes_of_ones(megabytes):
+    return b"\1" * (megabytes * MB)
 
 
 def process_id(seconds):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dask.system import cpu_count
 
-from drmaapool.worker.processes import adopt_orphans
+from drmaapool.system.processes import adopt_orphans
 
 TARGET = 1.5
 
@@ -22,6 +22,7 @@ def measure(command, listing, folder):
     """The seconds that a command takes, and the CPU seconds of all its processes."""
     output = Path(folder, "output")
     environ = {**os.environ, "DRMAAPOOL_SHARED_DIR": str(Path(folder, "shared"))}
+    environ["XDG_STATE_HOME"] = str(Path(folder, "state"))
     before, began = os.times(), time.perf_counter()
     with listing.open() as items, output.open("w") as lines:
         subprocess.run(command, stdin=items, stdout=lines, env=environ, check=True)

@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, cast, overload
 
-from drmaapool.errors import ConfigError
-from drmaapool.parsers import parse_count, parse_count_or_zero, parse_pairs, parse_text
-from drmaapool.spelling import suggest
-from drmaapool.units import Duration, Size, parse_duration, parse_size
+from drmaapool.errors import ConfigError, suggest
+from drmaapool.limits import check_extent
+from drmaapool.units import (
+    Duration,
+    Size,
+    Words,
+    parse_amount,
+    parse_amount_or_zero,
+    parse_duration,
+    parse_lines,
+    parse_pairs,
+    parse_path,
+    parse_size,
+    parse_text,
+    parse_variables,
+    parse_words,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,6 +36,30 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 NEEDS_ATTRIBUTE = "_drmaapool_needs"
 _AMOUNTS = ("cpus", "memory", "gpus", "disk", "shared_memory", "duration")
+SET_UP = ("native", "prologue", "env", "container")
+"""The fields that add to the pool's options of the same names."""
+
+
+class Variables(Mapping[str, str]):
+    """Environment variables that cannot change. Their values may be secret, and are not shown."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{name!r}: ..." for name in self) + "}"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -41,6 +79,11 @@ class Resources:
         ranks: How many ranks the call launches.
         nodes: How many nodes those ranks are spread over, evenly.
         launcher: What the process that launches the ranks gets to itself.
+        native: Submit options, which follow the pool's.
+        prologue: Shell lines, which run after the pool's.
+        env: Variables, beside the pool's. Only their names are shown or recorded.
+        container: An image, in place of the pool's.
+        resumable: Whether the call saves its state, and so starts again when its job ends.
     """
 
     cpus: int | None = None
@@ -53,6 +96,11 @@ class Resources:
     ranks: int | None = None
     nodes: int | None = None
     launcher: Resources | None = None
+    native: tuple[str, ...] | None = None
+    prologue: tuple[str, ...] | None = None
+    env: Mapping[str, str] | None = None
+    container: str | None = None
+    resumable: bool | None = None
 
     def __init__(
         self,
@@ -66,20 +114,41 @@ class Resources:
         ranks: int | None = None,
         nodes: int | None = None,
         launcher: Resources | None = None,
+        *,
+        native: str | Sequence[str] | None = None,
+        prologue: str | Sequence[str] | None = None,
+        env: Mapping[str, str | float | os.PathLike[str]] | None = None,
+        container: str | os.PathLike[str] | None = None,
+        resumable: bool | None = None,
     ) -> None:
+        if resumable is not None:  # Without it, the pickle must stay as checkpoints have stored it.
+            if not isinstance(resumable, bool):
+                raise ConfigError(f"resumable={resumable!r} must be True or False.")
+            object.__setattr__(self, "resumable", resumable)
         for name, value, parse in (
-            ("cpus", cpus, parse_count),
+            ("cpus", cpus, parse_amount),
             ("memory", memory, parse_size),
-            ("gpus", gpus, parse_count_or_zero),
+            ("gpus", gpus, parse_amount_or_zero),
             ("disk", disk, parse_size),
             ("shared_memory", shared_memory, parse_size),
             ("duration", duration, parse_duration),
             ("queue", queue, parse_text),
-            ("ranks", ranks, parse_count),
-            ("nodes", nodes, parse_count),
+            ("ranks", ranks, parse_amount),
+            ("nodes", nodes, parse_amount),
             ("launcher", launcher, parse_launcher),
         ):
             object.__setattr__(self, name, None if value is None else parse(value, name))
+        for name, given, read in (
+            ("native", native, parse_words),
+            ("prologue", prologue, parse_lines),
+            ("env", env, _parse_env),
+            ("container", container, parse_path),
+        ):
+            # One that is not stated stays out of the pickle, which checkpoints have fingerprinted.
+            if given is not None:
+                check_extent(given, name)
+                if parsed := read(given, name):
+                    object.__setattr__(self, name, parsed)
         if self.nodes and not self.ranks:
             raise ConfigError(f"nodes={nodes} needs `ranks`: how many ranks to spread over them.")
         if self.nodes and self.ranks and self.ranks % self.nodes:
@@ -104,6 +173,11 @@ class _Needs(TypedDict, total=False):
     ranks: int | None
     nodes: int | None
     launcher: Resources | None
+    native: str | Sequence[str] | None
+    prologue: str | Sequence[str] | None
+    env: Mapping[str, str | float | os.PathLike[str]] | None
+    container: str | os.PathLike[str] | None
+    resumable: bool | None
 
 
 @overload
@@ -151,14 +225,15 @@ def needs_of(function: object) -> Resources | None:
 def merge(pool: Resources, declared: Resources | None, call: Resources | None) -> Resources:
     """Combine a pool's options, a function's decorator and a call's ``resources=``.
 
-    Between the first two the larger amount wins, and otherwise the decorator. The call beats both.
+    Between the first two the larger amount wins, and otherwise the decorator. The call beats both,
+    but its ``native``, ``prologue`` and ``env`` add to the decorator's.
     """
     if declared is None and call is None:
         return pool
     merged = _stated(pool)
     for name, value in _stated(declared).items():
         merged[name] = max(value, merged.get(name, value)) if name in _AMOUNTS else value
-    return Resources(**merged | _stated(call))
+    return _overlaid(merged, _stated(call))
 
 
 class WithNeeds:
@@ -201,7 +276,7 @@ def _declare(function: Any, needs: Resources) -> Any:
             f"@resources takes a function, not {function!r}. "
             'Give needs by keyword: @resources(cpus=4, memory="8GB").'
         )
-    needs = Resources(**_stated(needs_of(function)) | _stated(needs))
+    needs = _overlaid(_stated(needs_of(function)), _stated(needs))
     # A copy of something that already has a name could not be pickled by that name.
     if not isinstance(function, types.FunctionType | type) or has_its_name(function):
         return WithNeeds(function, needs)
@@ -235,8 +310,24 @@ def _stated(needs: Resources | None) -> dict[str, Any]:
     return {name: value for name, value in vars(needs).items() if value is not None}
 
 
+def _overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> Resources:
+    stated, both = earlier | later, earlier.keys() & later.keys()
+    if "native" in both:
+        stated["native"] = Words(earlier["native"] + later["native"])
+    if "prologue" in both:
+        stated["prologue"] = earlier["prologue"] + later["prologue"]
+    if "env" in both:
+        stated["env"] = {**earlier["env"], **later["env"]}
+    return Resources(**stated)
+
+
+def _parse_env(value: object, option: str) -> Variables:
+    return Variables(parse_variables(value, option))
+
+
 def parse_launcher(value: object, option: str) -> Resources:
     """A launcher's needs, also written as a mapping or as ``"cpus=1 memory=4GB"``."""
+    check_extent(value, option)
     if isinstance(value, Mapping) or (isinstance(value, str) and "=" in value):
         pairs: dict[str, Any] = parse_pairs(value, option)
         known = ("cpus", "memory", "gpus")
@@ -247,4 +338,7 @@ def parse_launcher(value: object, option: str) -> Resources:
         raise ConfigError(f"{option}={value!r} must be a Resources, like Resources(cpus=1).")
     if value.ranks or value.launcher:
         raise ConfigError(f"{option} is one process: it takes no `ranks`, `nodes` or `launcher`.")
+    for name in SET_UP:
+        if getattr(value, name):
+            raise ConfigError(f"{option} shares its ranks' job. Give `{name}` beside `ranks`.")
     return value

@@ -9,11 +9,11 @@ wait_until() {
     done
 }
 
-# Sets PORT. Grid Engine takes PORT and the next, Slurm the four after those.
+# Sets PORT. Grid Engine takes PORT and the next, Slurm the seven after those, and the sshds two.
 choose_ports() {
     if [[ -n ${RIG_PORT:-} ]]; then
-        [[ $RIG_PORT =~ ^[1-9][0-9]{3,4}$ ]] && ((RIG_PORT >= 1024 && RIG_PORT <= 65530)) ||
-            die "RIG_PORT must be a number from 1024 to 65530, not '$RIG_PORT'."
+        [[ $RIG_PORT =~ ^[1-9][0-9]{3,4}$ ]] && ((RIG_PORT >= 1024 && RIG_PORT <= 65525)) ||
+            die "RIG_PORT must be a number from 1024 to 65525, not '$RIG_PORT'."
         PORT=$RIG_PORT
         ports_are_free $((PORT + FIRST_PORT)) $((PORT + LAST_PORT)) ||
             die "a port from $((PORT + FIRST_PORT)) to $((PORT + LAST_PORT)) is in use. Change RIG_PORT."
@@ -21,7 +21,7 @@ choose_ports() {
     fi
     # Below 32768, where the kernel starts to lend ports to outgoing connections.
     for PORT in $(seq 20000 10 29990 | shuf); do
-        if ports_are_free "$PORT" $((PORT + 9)); then return; fi
+        if ports_are_free "$PORT" $((PORT + 10)); then return; fi
     done
     die "found no free ports. Set RIG_PORT."
 }

@@ -71,10 +71,11 @@ start_nodes() {
         with schedule_interval=0:0:1 flush_submit_sec=1 flush_finish_sec=1 \
             schedd_job_info=true job_load_adjustments=NONE queue_sort_method=seqno |
         define -Msconf
-    { qconf -sc && echo "gpu gpu INT <= YES YES 0 0"; } | define -Mc
+    { qconf -sc && printf '%s YES YES 0 0\n' "gpu gpu INT <=" "exclusive excl BOOL EXCL"; } |
+        define -Mc
     define -Ae <<END
 hostname $HOST
-complex_values slots=$RIG_CPUS,gpu=2
+complex_values slots=$RIG_CPUS,gpu=2,exclusive=true
 $(printf '%s NONE\n' {load,usage}_scaling {,x}user_lists {,x}projects report_variables)
 END
 

@@ -1,8 +1,10 @@
 # Slurm: a controller, three nodes and a munge daemon of their own.
 
-PACKAGES=(slurmctld slurmd slurm-client munge)
+PACKAGES=(slurmctld slurmd slurm-client munge slurmdbd mariadb-{server,client}-core)
 CONTROLLER=$DIR/slurmctld.pid
-FIRST_PORT=2 LAST_PORT=5
+FIRST_PORT=2 LAST_PORT=8
+
+. "$SOURCE/slurm-strict.sh"
 
 configure() {
     # The nodes make sockets in here, and a socket's path ends at 107 bytes.
@@ -47,7 +49,7 @@ ReturnToService=2
 # The nodes claim more than the machine has.
 SlurmdParameters=config_overrides
 NodeName=n1 Port=$((PORT + 3)) $node Gres=gpu:2
-NodeName=n2 Port=$((PORT + 4)) $node
+NodeName=n2 Port=$((PORT + 4)) $node Gres=gpu:2
 NodeName=n3 Port=$((PORT + 5)) $node
 PartitionName=main Nodes=n1 Default=YES
 PartitionName=multi Nodes=n[1-3] MaxTime=1-0
@@ -59,12 +61,13 @@ END
     # Slurm sets CUDA_VISIBLE_DEVICES only for GPUs that have a device file.
     ln -s /dev/null "$DIR/gpu0"
     ln -s /dev/zero "$DIR/gpu1"
-    echo "NodeName=n1 Name=gpu File=$DIR/gpu[0-1]" >"$DIR/gres.conf"
+    echo "NodeName=n[1-2] Name=gpu File=$DIR/gpu[0-1]" >"$DIR/gres.conf"
 
     mungekey --create --keyfile "$DIR/munge.key"
     # Without --force, munged refuses a folder that other users cannot enter.
     start_daemon munged --force --socket "$DIR/munge.socket" --key-file "$DIR/munge.key" \
         --pid-file "$DIR/munged.pid" --seed-file "$DIR/munged.seed" --log-file "$DIR/log/munged.log"
+    if [[ ${RIG_SLURM_STRICT:-} ]]; then configure_strict; fi
 }
 
 start_controller() {
@@ -84,6 +87,7 @@ start_nodes() {
     local node
     for node in n1 n2 n3; do start_daemon slurmd -N $node; done
     wait_until "the nodes to register" nodes_are_idle
+    if [[ ${RIG_SLURM_STRICT:-} ]]; then start_second_cluster; fi
 }
 
 nodes_are_idle() { [[ $(sinfo -h -p multi -o '%D %t') == "3 idle" ]]; }
@@ -91,8 +95,13 @@ nodes_are_idle() { [[ $(sinfo -h -p multi -o '%D %t') == "3 idle" ]]; }
 # Jobs outlive slurmd, and have their submitter's environment: only the controller knows them.
 cancel_jobs() {
     is_running "$CONTROLLER" || start_controller
-    squeue -h -a -o %F | sort -u | xargs -r scancel
-    wait_until "the jobs to end" no_jobs
+    local conf
+    for conf in "$DIR"/{,other/}slurm.conf; do
+        [[ -f $conf ]] || continue
+        SLURM_CONF=$conf
+        squeue -h -a -o %F | sort -u | xargs -r scancel
+        wait_until "the jobs to end" no_jobs
+    done
 }
 
 no_jobs() { [[ -z $(squeue -h -a) ]]; }

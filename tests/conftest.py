@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+from tests.inside_jobs import mpi, nodes_on_this_machine  # noqa: F401
 from tests.routes import ROUTES
+from tests.ssh_sites import ssh_site, ssh_sites  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -17,9 +20,16 @@ def _private_and_on_loopback(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRMAAPOOL_HOST", "127.0.0.1")
         patch.setenv("DRMAAPOOL_SHARED_DIR", str(folder / "shared"))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("PYTHONPATH", checkout, prepend=os.pathsep)
         patch.chdir(folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """Importing dask-jobqueue replaces the handler, and a run in the background has none."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -49,6 +49,7 @@ class Route:
 
     backend: str
     via: str | None = None
+    remote = False
 
     @property
     def name(self):
@@ -93,7 +94,8 @@ class GridEngine(Route):
 
     def is_live(self, job_id):
         number, _, task = job_id.partition(".")
-        rows = [line.split() for line in command(_QSTAT, "-g", "d").stdout.splitlines()]
+        listing = command(_QSTAT, "-g", "d", "-u", "*").stdout
+        rows = [line.split() for line in listing.splitlines()]
         return any(row[0] == number and (not task or row[-1] == task) for row in rows if row)
 
     def cancel(self, job_id):

@@ -25,8 +25,10 @@ def _qstat_version():
 
 _PROBES = {
     "local": lambda: True,
+    "apptainer": lambda: command("apptainer", "--version").returncode == 0,
     "sge": lambda: "SGE_ROOT" in os.environ and command("qconf", "-sql").returncode == 0,
     "slurm": lambda: "UP" in command("scontrol", "ping").stdout,
+    "ssh": lambda: "RIG_SSH" in os.environ and present("sge") and present("slurm"),
     "torque": lambda: _qstat_version().startswith("Version:"),
     "pbs": lambda: "pbs_version" in _qstat_version(),
     "slurm-drmaa": lambda: present("slurm") and _has_library("slurm"),

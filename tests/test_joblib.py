@@ -1,5 +1,8 @@
+import gc
+import operator
 import os
 import time
+import weakref
 from pathlib import Path
 
 import joblib
@@ -11,6 +14,9 @@ import drmaapool
 import drmaapool.joblib
 from tests.routes import LOCAL, SGE, SLURM, on
 from tests.systems import wait_until
+from tests.traffic import bytes_to_jobs
+
+MB = 1024**2
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +90,7 @@ def test_calls_outside_a_block_share_their_jobs(here, monkeypatch):
     assert call(job_id) == first
     assert call(os.getenv, "COLOUR", env={"COLOUR": "red"}) == "red"
     wait_until(lambda: not LOCAL.is_live(first))
-    drmaapool.joblib._standing.lease({})
+    drmaapool.joblib._default_pool.get({})
 
 
 @pytest.mark.compat
@@ -193,6 +199,91 @@ def test_scikit_learn_searches_on_the_workers(borrowed):
         here = search(1)
     assert list(there["mean_test_accuracy"]) == list(here["mean_test_accuracy"])
     assert (list(there["mean_test_in_job"]), list(here["mean_test_in_job"])) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize("form", ["array", "frame", "sparse"])
+def test_a_large_array_travels_once_a_job(borrowed, form):
+    data = pytest.importorskip("numpy").ones((MB // 2, 2))
+    if form == "frame":
+        data = pytest.importorskip("pandas").DataFrame(data)
+    elif form == "sparse":
+        data = pytest.importorskip("scipy.sparse").csr_array(data.reshape(2, -1)[:, : MB // 3])
+    with bytes_to_jobs() as sent:
+        sums = Parallel(batch_size=1)(delayed(lambda d: d.sum().sum())(data) for _ in range(12))
+    assert sums == [data.sum().sum()] * 12
+    assert {round(size / (8 * MB)) for size in sent.values()} <= {0, 1}
+    assert sum(sent.values()) > 7 * MB
+
+
+def test_shared_arrays_are_freed_after_the_call_and_can_be_turned_off(borrowed, monkeypatch):
+    array, handles, put = pytest.importorskip("numpy").ones(MB // 4), [], borrowed.put
+
+    def noting_put(value):
+        handles.append(weakref.ref(handle := put(value)))
+        return handle
+
+    monkeypatch.setattr(borrowed, "put", noting_put)
+    for options in ({"max_nbytes": None}, {"max_nbytes": "3M"}, {"mmap_mode": None}, {}):
+        assert not handles
+        parallel = Parallel(**options)
+        assert parallel(delayed(len)(array) for _ in range(4)) == [MB // 4] * 4
+    (handle,) = handles
+    wait_until(lambda: gc.collect() >= 0 and handle() is None)
+
+
+@pytest.fixture(params=["local", "inline"])
+def either(request, pool):
+    with drmaapool.Executor(backend="inline") as inline:
+        chosen = pool if request.param == "local" else inline
+        with parallel_config(backend="drmaapool", pool=chosen):
+            yield chosen
+
+
+@pytest.mark.compat
+def test_a_task_may_write_to_its_array_and_no_other_sees_that(either):
+    array = pytest.importorskip("numpy").zeros((512, 512), order="F")
+
+    def add(holder, n, handle):
+        holder["array"][0] += n * handle
+        return holder["array"][:2, 0]
+
+    holder, one = {"array": array}, either.put(1)
+    results = Parallel(batch_size=3)(delayed(add)(holder, n, one) for n in range(12))
+    assert [list(result) for result in results] == [[n, 0] for n in range(12)]
+    assert not array.any()
+    with Parallel(batch_size=1, pre_dispatch=1) as parallel:
+
+        def refilled():
+            for n in range(4):
+                array[-1, -1] = n
+                yield delayed(lambda a: a[-1, -1])(array)
+
+        assert parallel(refilled())[-1] == 3
+
+
+def test_what_tasks_write_to_a_mapped_file_reaches_it(either, tmp_path):
+    np = pytest.importorskip("numpy")
+    output = np.memmap(tmp_path / "output", "f8", "w+", shape=(8, 3))
+
+    def fill(array, place, value):
+        array[place] = value
+        if isinstance(array, np.memmap):
+            array.flush()
+
+    Parallel()(delayed(fill)(output, (n, 0), n) for n in range(8))
+    Parallel()(delayed(fill)(np.asarray(output)[:, 2], n, -n) for n in range(8))
+    private = np.memmap(tmp_path / "output", "f8", "c", shape=(8, 3))
+    Parallel()([delayed(fill)(private, (0, 1), 5)])
+    written = np.fromfile(tmp_path / "output").reshape(8, 3)
+    assert written.tolist() == [[n, 0, -n] for n in range(8)]
+
+
+def test_a_mapped_file_does_not_travel_again_for_what_tasks_wrote(borrowed, tmp_path):
+    output = pytest.importorskip("numpy").memmap(tmp_path / "output", "f8", "w+", shape=MB)
+    with bytes_to_jobs() as sent:
+        Parallel(batch_size=1)(delayed(operator.setitem)(output, n, n) for n in range(12))
+    assert list(output[:12]) == list(range(12))
+    assert max(sent.values()) // (8 * MB) == 1
 
 
 def test_an_executor_of_one_with_declared_resources(here):

@@ -1,4 +1,4 @@
-"""Map many items on private batch systems while their parts are killed, frozen and restarted."""
+"""Map many items on private batch systems while their parts are killed, stopped and cut off."""
 
 from __future__ import annotations
 

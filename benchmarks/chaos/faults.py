@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
+import resource
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,22 +17,35 @@ from pathlib import Path
 import psutil
 
 import drmaapool
-from benchmarks.chaos.driver import Driver
-from benchmarks.rig import Rig, processes_of
+from benchmarks.chaos.driver import Driver, running_link
+from benchmarks.rig import Rig, comes_true, processes_of
 
 Proof = Callable[[], bool]
 """Comes true once the fault has hit."""
 
+# Those that cost a job or the driver take many seconds to recover from, and so are the rarest.
 SHARES = {
-    "runner killed": 0.50,
-    "worker killed": 0.10,
-    "job cancelled": 0.10,
-    "helper killed": 0.17,
-    "worker paused": 0.06,
-    "worker frozen": 0.03,
-    "controller restarted": 0.01,
-    "driver killed": 0.03,
+    "runner killed": 0.385,
+    "connection reset": 0.25,
+    "helper killed": 0.10,
+    "quota filled": 0.08,
+    "worker paused": 0.05,
+    "worker killed": 0.04,
+    "job cancelled": 0.04,
+    "driver stopped": 0.03,
+    "worker frozen": 0.01,
+    "driver killed": 0.01,
+    "controller restarted": 0.005,
 }
+
+SILENCE_SECONDS = 12
+"""After how long the pool takes a silent job for dead."""
+
+RETRIES = 2
+"""The pool's option. A killed runner counts against its item, so no item meets more kills."""
+
+# One stop of the driver in so many lasts longer than that.
+_LONG_STOP_EVERY = 12
 
 
 def schedule(count: int, chance: random.Random) -> list[str]:
@@ -57,10 +73,31 @@ def _runs(process: psutil.Process, module: str) -> bool:
     return False
 
 
+def _item_of(runner: psutil.Process, link: Path) -> str | None:
+    """The item that a runner is in, once it has stopped."""
+    if comes_true(lambda: _status(runner) == psutil.STATUS_STOPPED, 2, pause=0.002):
+        with contextlib.suppress(FileNotFoundError):
+            return os.readlink(link)
+    return None
+
+
 def _thaw(processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.resume()
+
+
+def _limit_file_size(processes: list[psutil.Process], size: int | None) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            _, hard = process.rlimit(resource.RLIMIT_FSIZE)
+            process.rlimit(resource.RLIMIT_FSIZE, (hard if size is None else size, hard))
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return process.children(recursive=True)
+    return []
 
 
 class Faults:
@@ -70,9 +107,13 @@ class Faults:
         self._rig = rig
         self._folder = folder
         self._chance = chance
-        self._background = ThreadPoolExecutor(1)
-        self._restart: Future[bool] | None = None
+        self._background = ThreadPoolExecutor(3)
+        # The latest fault of each kind that lasts a while. Its result is whether it hit.
+        self._lasting: dict[str, Future[bool]] = {}
+        self._stops = 0
         self._struck: set[psutil.Process] = set()
+        self._kills: Counter[str] = Counter()
+        self._pauses: dict[psutil.Process, threading.Timer] = {}
 
     def deal(self, kind: str, driver: Driver) -> tuple[str, Proof] | None:
         """Return the victim's name and the proof, or ``None`` if there is no victim just now."""
@@ -84,15 +125,21 @@ class Faults:
 
     def close(self) -> None:
         self._background.shutdown()
-        if self._restart:
-            self._restart.result()
+        for fault in self._lasting.values():
+            fault.result()
 
     def _runner_killed(self, driver: Driver) -> tuple[str, Proof] | None:
         for job_id, worker in self._workers(driver):
             for runner in worker.children():
-                # Its second thread starts when it is ready for items.
-                if runner not in self._struck and runner.num_threads() > 1:
-                    return f"{runner.pid} in job {job_id}", self._kill(runner)
+                link = self._folder / running_link(worker.pid, runner.pid)
+                if runner in self._struck or not link.is_symlink():
+                    continue
+                runner.suspend()  # So that it cannot go on to another item.
+                item = _item_of(runner, link)
+                if item is not None and self._kills[item] < RETRIES:
+                    self._kills[item] += 1
+                    return f"{runner.pid} in job {job_id}, at item {item}", self._kill(runner)
+                runner.resume()
         return None
 
     def _worker_killed(self, driver: Driver) -> tuple[str, Proof] | None:
@@ -101,7 +148,7 @@ class Faults:
         return None
 
     def _job_cancelled(self, driver: Driver) -> tuple[str, Proof] | None:
-        for job_id, worker in [] if self._restarting() else self._workers(driver):
+        for job_id, worker in [] if self._under_way("restart") else self._workers(driver):
             if self._rig.cancel(job_id):
                 self._struck.add(worker)
                 return f"job {job_id}", lambda worker=worker: _gone(worker)
@@ -119,7 +166,7 @@ class Faults:
 
     def _driver_killed(self, driver: Driver) -> tuple[str, Proof] | None:
         # Without its helper, that would be the death of the whole machine, which leaves files.
-        if not self._helper(driver) or not driver.connected_jobs():
+        if not self._helper(driver) or not driver.connected_jobs or self._under_way("stop"):
             return None
         number = self._chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
         driver.process.send_signal(number)
@@ -128,11 +175,55 @@ class Faults:
             return None
         return f"{driver.folder.name}, by {number.name}", lambda: True
 
-    def _controller_restarted(self, driver: Driver) -> tuple[str, Proof] | None:
-        if self._restarting():
+    def _connection_reset(self, driver: Driver) -> tuple[str, Proof] | None:
+        if not driver.connected_jobs or self._under_way("stop"):
             return None
-        restart = self._restart = self._background.submit(self._outage, self._chance.uniform(1, 5))
-        return self._rig.system, lambda: restart.done() and restart.result()
+        victim = driver.reset_connection(self._chance.getrandbits(32))
+        return (victim, lambda: True) if victim else None
+
+    def _driver_stopped(self, driver: Driver) -> tuple[str, Proof] | None:
+        if not driver.connected_jobs or self._under_way("stop"):
+            return None
+        process = psutil.Process(driver.process.pid)
+        self._stops += 1
+        long = self._stops % _LONG_STOP_EVERY == 2
+        seconds = SILENCE_SECONDS + 3 if long else self._chance.uniform(0.3, 2)
+
+        def stop() -> bool:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                time.sleep(seconds)
+            stopped = _status(process) == psutil.STATUS_STOPPED
+            _thaw([process])
+            return stopped
+
+        return f"for {seconds:.1f} s", self._begin("stop", stop)
+
+    def _quota_filled(self, driver: Driver) -> tuple[str, Proof] | None:
+        helper = driver.connected_jobs and not self._under_way("quota") and self._helper(driver)
+        if not helper:
+            return None
+        process, seconds = psutil.Process(driver.process.pid), self._chance.uniform(0.3, 2)
+
+        def fill() -> bool:
+            began = time.monotonic_ns()
+            _limit_file_size([process, helper], 0)
+            time.sleep(seconds)
+            hit = comes_true(lambda: driver.last_refusal > began, 30)
+            # What they have started meanwhile has inherited the limit.
+            _limit_file_size([helper, process], None)
+            for _ in range(2):
+                _limit_file_size(_descendants(process), None)
+            driver.quota_full.append((began, time.monotonic_ns()))
+            return hit
+
+        return f"for {seconds:.1f} s", self._begin("quota", fill)
+
+    def _controller_restarted(self, driver: Driver) -> tuple[str, Proof] | None:
+        if self._under_way("restart"):
+            return None
+        seconds = self._chance.uniform(1, 5)
+        return self._rig.system, self._begin("restart", lambda: self._outage(seconds))
 
     def _outage(self, seconds: float) -> bool:
         self._rig.control("stop-controller")
@@ -141,8 +232,12 @@ class Faults:
         self._rig.control("start-controller")
         return was_down
 
-    def _restarting(self) -> bool:
-        return self._restart is not None and not self._restart.done()
+    def _begin(self, name: str, fault: Callable[[], bool]) -> Proof:
+        future = self._lasting[name] = self._background.submit(fault)
+        return lambda: future.done() and future.result()
+
+    def _under_way(self, name: str) -> bool:
+        return name in self._lasting and not self._lasting[name].done()
 
     def _kill(self, process: psutil.Process) -> Proof:
         if _gone(process):
@@ -159,7 +254,8 @@ class Faults:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     runner.suspend()
             if seconds is not None:
-                threading.Timer(seconds, _thaw, [family]).start()
+                self._pauses[worker] = threading.Timer(seconds, _thaw, [family])
+                self._pauses[worker].start()
             return f"job {job_id}", lambda w=worker: _status(w) == psutil.STATUS_STOPPED
         return None
 
@@ -173,10 +269,12 @@ class Faults:
 
     def _workers(self, driver: Driver) -> list[tuple[str, psutil.Process]]:
         """The main process of each job that is at work for this driver, in a random order."""
-        connected, found = driver.connected_jobs(), []
+        connected, found = driver.connected_jobs, []
         for process in processes_of(self._folder) if connected else ():
+            # Until its pause is quite over, a runner that `_runner_killed` stops may be resumed.
+            paused = process in self._pauses and self._pauses[process].is_alive()
             able = process not in self._struck and _status(process) != psutil.STATUS_STOPPED
-            if able and _runs(process, "drmaapool.worker.agent"):
+            if able and not paused and _runs(process, "drmaapool.worker.agent"):
                 with contextlib.suppress(psutil.Error):
                     job = drmaapool.job_info(process.environ())
                     # Between fork and exec, a new runner looks like its parent.

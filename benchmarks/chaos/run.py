@@ -9,21 +9,21 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos.driver import BRAKE, CALM, FAULTY_PART, Driver, Result, answer
-from benchmarks.chaos.faults import SHARES, Faults, Proof, schedule
+from benchmarks.chaos.driver import BRAKE, CALM, FAULTY_PART, RUNNING, Driver, Result, answer
+from benchmarks.chaos.faults import RETRIES, SHARES, SILENCE_SECONDS, Faults, Proof, schedule
 from benchmarks.rig import Rig, comes_true, kill_all, marked, processes_of
 
 _WORKERS = 6
-_SECONDS_PER_FAULT = 0.4
+_SECONDS_PER_FAULT = 0.25
 _PROOF_SECONDS = 90
 _STALL_SECONDS = 180
 _CLEAN_UP_SECONDS = 90
-_SILENCE = "12s"
 
 
 @dataclass
@@ -38,8 +38,13 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def check_results(lives: list[tuple[bool, list[Result]]], items: int) -> list[str]:
-    """What is wrong with the results of each life of the driver, given whether it was ordered."""
+def check_results(
+    lives: list[tuple[bool, list[Result]]], items: int, unstored: Container[Result] = ()
+) -> list[str]:
+    """What is wrong with the results of each life of the driver, given whether it was ordered.
+
+    The items of ``unstored`` results may run again.
+    """
     problems = []
     first_call: dict[int, int] = {}
     for number, (ordered, results) in enumerate(lives):
@@ -51,9 +56,10 @@ def check_results(lives: list[tuple[bool, list[Result]]], items: int) -> list[st
             "out of order": [r[0] for at, r in enumerate(results) if ordered and r[0] != at],
             "missing": [item for item in range(items if last else 0) if item not in counts],
             "run again though delivered before": [
-                item for item, _, call in results if first_call.setdefault(item, call) != call
+                item for item, _, call in results if first_call.get(item, call) != call
             ],
         }
+        first_call |= {result[0]: result[2] for result in results if result not in unstored}
         for what, found in findings.items():
             if found:
                 problems.append(f"driver-{number}: {len(found)} results {what}: {found[:5]}")
@@ -89,6 +95,7 @@ class _Run:
         self._rig = rig
         self._outcome = outcome
         self._folder = outcome.folder
+        (self._folder / RUNNING).mkdir()
         self._items = items
         self._seed = seed
         chance = random.Random(seed)
@@ -108,7 +115,8 @@ class _Run:
         self._take_proofs()
         lives = [(driver.settings["ordered"], driver.results()) for driver in self._drivers]
         outcome.delivered = len(lives[-1][1])
-        outcome.problems += check_results(lives, self._items)
+        unstored = set().union(*(driver.unstored() for driver in self._drivers))
+        outcome.problems += check_results(lives, self._items, unstored)
         if short := Counter(self._plan) - outcome.hits:
             outcome.problems.append(f"The map ended before these faults hit: {dict(short)}")
         if not comes_true(lambda: not self._leftovers(), _CLEAN_UP_SECONDS, pause=0.5):
@@ -193,8 +201,7 @@ class _Run:
             "backend": self._rig.system,
             "via": chance.choice([None, "commands"]),
             "workers_per_job": chance.choice([1, 2, 2]),
-            # A killed runner is, for all that the pool can know, its item's fault.
-            "retries": 5,
+            "retries": RETRIES,
             "shared_dir": str(self._folder / "shared"),
         }
         settings = {
@@ -204,7 +211,7 @@ class _Run:
             "options": options,
         }
         environ = marked(self._rig.environ, self._folder)
-        environ["DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL"] = _SILENCE
+        environ["DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL"] = f"{SILENCE_SECONDS}s"
         self._drivers.append(Driver(self._folder, number, settings, environ))
         return self._drivers[-1]
 

@@ -55,7 +55,7 @@ class Allocation(Backend):
                 f"{self.job.world_size} that a launcher started: each would fill all of the job's "
                 "nodes. Start the script once, as `python script.py`, without srun or mpirun."
             )
-        self.nodes = _nodes(self.job)
+        self.nodes = _nodes(self.job, self.outer.gpus_per_host(environ, run_command))
         self.environ = {k: v for k, v in environ.items() if not is_launcher_variable(k)}
         self.on_this_machine = self.job.hosts == (self.job.host,)
         # Now, because the host file that some launchers go by is on the main node only.
@@ -65,7 +65,9 @@ class Allocation(Backend):
                 for node in self.nodes
             }
         except Unavailable as error:
-            raise SubmitError(f"The batch system does not answer: {error}") from None
+            raise SubmitError(
+                f"The batch system does not answer: {error}", cause="unavailable"
+            ) from None
 
     def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
         step = environ.get(STEP_VARIABLE)
@@ -89,7 +91,7 @@ class Allocation(Backend):
         return self._launchers[node.host]
 
 
-def _nodes(job: JobInfo) -> tuple[Node, ...]:
+def _nodes(job: JobInfo, gpus: Mapping[str, int]) -> tuple[Node, ...]:
     if not job.hosts:
         raise ConfigError(
             f'backend="allocation" cannot tell which nodes the {job.backend} job {job.job_id} has. '
@@ -99,6 +101,8 @@ def _nodes(job: JobInfo) -> tuple[Node, ...]:
     # Only this node's memory is known. It may have been granted by the node or by the CPU.
     own = job.cpus or max(counts)
     return tuple(
-        Node(host, cpus, job.memory and job.memory * min(cpus, own) // own, job.gpus)
+        Node(
+            host, cpus, job.memory and job.memory * min(cpus, own) // own, gpus.get(host, job.gpus)
+        )
         for host, cpus in zip(job.hosts, counts, strict=True)
     )

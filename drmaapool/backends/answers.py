@@ -13,7 +13,7 @@ from drmaapool.errors import SubmitError
 
 @dataclass(frozen=True)
 class Refusals:
-    """Patterns for the failed submissions that are not final."""
+    """Patterns that recognise the submission failures that are worth retrying."""
 
     system: str
     queue_full: str
@@ -43,6 +43,13 @@ class Refusals:
 def unavailable(command: str, output: Output) -> Unavailable:
     said = output.text[:500] or "nothing"
     return Unavailable(f"{command} gave no usable answer (status {output.status}). It said: {said}")
+
+
+def checked(command: str, output: Output, harmless: str | None = None) -> Output:
+    """Return ``output``. Raises `Unavailable` if it failed, unless it only says ``harmless``."""
+    if output.status and not (harmless and only_says(output.text, harmless)):
+        raise unavailable(command, output)
+    return output
 
 
 def only_says(text: str, harmless: str) -> bool:

@@ -1,7 +1,9 @@
-"""What every backend knows. A backend runs no process itself: it is handed a ``run``."""
+"""The base class of backends. A backend starts no process itself: it is handed a ``run``."""
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -30,6 +32,9 @@ class Backend:
     shell_host: ClassVar[str] = "$HOSTNAME"
     """Likewise for the node's name, as ``exclude_hosts`` takes it."""
 
+    shell_setup: ClassVar[str] = ""
+    """A line that our jobs' scripts run first."""
+
     passes_environment: ClassVar[bool] = False
     """Whether a job starts with the environment of the process that submitted it."""
 
@@ -41,6 +46,9 @@ class Backend:
 
     common_variables: ClassVar[frozenset[str]] = frozenset()
     """Job variables whose names other programs use too. Outside our jobs they are the user's."""
+
+    path_variables: ClassVar[tuple[str, ...]] = ()
+    """Job variables that name the files which `job_info` looks at. A container is given those."""
 
     drmaa_arrays: ClassVar[bool] = False
     """Whether DRMAA's bulk submission is safe here and makes a real job array."""
@@ -59,6 +67,10 @@ class Backend:
     def job_info(self, environ: Mapping[str, str]) -> JobInfo | None:
         """Describe the job that ``environ`` belongs to, or return ``None`` if it is not ours."""
         raise NotImplementedError
+
+    def checked_job_info(self, environ: Mapping[str, str], run: Run) -> JobInfo | None:
+        """As `job_info`, but ask the batch system where the variables may be another job's."""
+        return self.job_info(environ)
 
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
         """Rank our job against another system's, when ``environ`` holds the variables of both.
@@ -102,6 +114,10 @@ class Backend:
         """
         raise NotImplementedError
 
+    def limit_can_clear(self, request: JobRequest, refusal: str, run: Run) -> bool:
+        """Whether some job may count toward the limit that a `QueueFull` names, and so end."""
+        return True
+
     def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
         """Ask about all ``ids`` at once, leaving out those that the batch system has forgotten.
 
@@ -139,6 +155,10 @@ class Backend:
             f"The backend {self.name} cannot start a process on {node.host}: "
             "it has no node_command()."
         )
+
+    def gpus_per_host(self, environ: Mapping[str, str], run: Run) -> dict[str, int]:
+        """The GPUs that the job of ``environ`` has on each node, where that can be asked."""
+        return {}
 
     def room_for_ranks(self, environ: Mapping[str, str], cpus: int) -> dict[str, int]:
         """How many ranks of ``cpus`` CPUs each node of the job of ``environ`` has room for."""
@@ -178,9 +198,18 @@ class Backend:
         return []
 
     def native_specification(self, request: JobRequest) -> str | None:
-        """Spell a resolved request for libdrmaa, or return ``None`` if it cannot say all of it."""
+        """A resolved request as libdrmaa's native options; ``None`` if they cannot express it."""
         return None
 
     def drmaa_refusal(self, message: str) -> Exception:
-        """Sort libdrmaa's words on a failed submission into the errors of `submitted_ids`."""
+        """Turn libdrmaa's message for a failed submission into an error of `submitted_ids`."""
         raise NotImplementedError
+
+
+def psnc_library_paths(system: str, command: str, environ: Mapping[str, str]) -> list[str]:
+    """Glob patterns for PSNC's libdrmaa: the usual folders, and those beside ``command``."""
+    packaged = f"/usr/lib/{system}-drmaa/lib"
+    folders = [packaged, "/usr/local/lib", "/usr/lib64", f"/opt/{system}*/lib"]
+    if path := shutil.which(command, path=environ.get("PATH")):
+        folders.append(os.path.dirname(os.path.dirname(os.path.realpath(path))) + "/lib*")
+    return [f"{folder}/libdrmaa.so*" for folder in folders]

@@ -57,7 +57,7 @@ def _gather(
 
 
 def _prober(environ: Mapping[str, str]) -> Run:
-    """A ``run`` that remembers, since several backends ask the same question."""
+    """A ``run`` that caches, since several backends run the same command."""
     from drmaapool.backends.shell import run_command
 
     @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 from drmaapool.backends.base import Backend
 from drmaapool.backends.registry import every_backend
-from drmaapool.backends.values import JobInfo
+from drmaapool.backends.values import JobInfo, Output
 from drmaapool.backends.variables import is_launcher_variable
 
 NODE_VARIABLE = "DRMAAPOOL_JOB_NODE"
@@ -21,6 +22,7 @@ _HOST_VARIABLE = re.compile(
     r"|TMUX|TMUX_PANE|STY|WINDOWID|GPG_TTY|GPG_AGENT_INFO"
     r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
 )
+_CREDENTIALS = ("KRB5CCNAME", "SSH_AUTH_SOCK")
 
 
 def job_info(environ: Mapping[str, str] | None = None) -> JobInfo | None:
@@ -29,10 +31,24 @@ def job_info(environ: Mapping[str, str] | None = None) -> JobInfo | None:
     Args:
         environ: The variables to read, if not ``os.environ``.
     """
-    environ = dict(os.environ if environ is None else environ)
+    own, environ = environ is None, dict(os.environ if environ is None else environ)
     if (found := current_job(environ)) is None:
         return None
-    return replace(found[1], host=found[1].host or environ.get(NODE_VARIABLE))
+    backend, job = found
+    job = (own and backend.checked_job_info(environ, lambda argv: _ask_once(*argv))) or job
+    return replace(job, host=job.host or environ.get(NODE_VARIABLE))
+
+
+@functools.cache
+def _ask_once(*argv: str) -> Output:
+    from drmaapool.backends.shell import run_command
+
+    return run_command(argv, timeout=10)
+
+
+def credentials(environ: Mapping[str, str]) -> dict[str, str]:
+    """The login's variables that a batch system's commands may need, though its jobs do not."""
+    return {name: environ[name] for name in _CREDENTIALS if name in environ}
 
 
 def current_job(environ: Mapping[str, str]) -> tuple[Backend, JobInfo] | None:
@@ -45,7 +61,7 @@ def current_job(environ: Mapping[str, str]) -> tuple[Backend, JobInfo] | None:
 
 
 def portable_environment(environ: Mapping[str, str], backend: Backend) -> dict[str, str]:
-    """``environ`` less what belongs to its job and, unless jobs run here, its host and login."""
+    """``environ`` without its job's variables or, for remote jobs, its host's and login's."""
     foreign: set[str] = set()
     for one in (backend, *every_backend().values()):
         own = set(filter(one.is_job_variable, environ))

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping
 
 from drmaapool.backends.base import Backend
+from drmaapool.backends.registry import INLINE
 from drmaapool.backends.values import JobInfo, JobRequest
-from drmaapool.backends.variables import natural, positive, visible_gpus, with_ranks
+from drmaapool.backends.variables import complete_job_info, natural, positive
 
 
 class Local(Backend):
@@ -24,9 +25,8 @@ class Local(Backend):
             return None
         host = os.uname().nodename
         cpus = positive(environ.get("DRMAAPOOL_JOB_CPUS"))
-        gpu_ids = visible_gpus(environ)
         info = JobInfo(
-            backend=self.name,
+            backend=INLINE if job_id == INLINE else self.name,
             job_id=job_id,
             array_index=natural(environ.get("DRMAAPOOL_ARRAY_INDEX")),
             name=environ.get("DRMAAPOOL_JOB_NAME") or None,
@@ -35,14 +35,12 @@ class Local(Backend):
             cpus=cpus,
             cpus_per_host=(cpus,) if cpus else None,
             memory=positive(environ.get("DRMAAPOOL_JOB_MEMORY")),
-            gpus=None if gpu_ids is None else len(gpu_ids),
-            gpu_ids=gpu_ids,
             walltime=positive(environ.get("DRMAAPOOL_JOB_WALLTIME")),
             submit_dir=environ.get("DRMAAPOOL_JOB_SUBMIT_DIR") or None,
             scratch=environ.get("TMPDIR") or None,
             main_address="127.0.0.1",
         )
-        return with_ranks(info, environ)
+        return complete_job_info(info, environ)
 
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
         # A local job starts with no other job's variables, so any that are here came later.

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
+from drmaapool.backends.answers import Refusals, checked, in_groups, unavailable
 from drmaapool.backends.base import Backend
 from drmaapool.backends.spelling import (
     Option,
@@ -19,23 +19,26 @@ from drmaapool.backends.spelling import (
     mebibytes,
     plain_name,
     ranks_per_node,
+    read_clock,
     script_tag,
     total_ranks,
+    user_name,
     words,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import (
+    complete_job_info,
     file_likelihood,
     file_lines,
     positive,
     tally,
     this_host,
-    visible_gpus,
-    with_ranks,
 )
 
 # Otherwise a command retries for ever when the user's job limit is reached or LSF is down.
 _ONE_TRY = ("/usr/bin/env", "LSB_NTRIES=1")
+# With BSUB_QUIET, bsub would not print the job's id.
+_BSUB = (_ONE_TRY[0], "-uBSUB_QUIET", *_ONE_TRY[1:], "bsub")
 _JOB_VARIABLE = re.compile(
     r"LSB_(JOB(ID|INDEX|NAME|FILENAME|PID|RES_|EXIT_|GROUP|_STARTER|_EXECUSER).*|DJOB_.*|SUB_.*"
     r"|BATCH_JID|HOSTS|MCPU_HOSTS|QUEUE|MAX_NUM_PROCESSORS|OUTPUTFILE|ERRORFILE|OUTDIR|INTERACTIVE"
@@ -51,7 +54,8 @@ _REFUSALS = Refusals(
     r"|Failed in an LSF library call|Timeout on",
 )
 _RESERVED = r"-J.*|-K|-I\w*|-h|-V|-pack"
-_RIVALS = {"-o": ("-oo",), "-rn": ("-r",), "-n": ("-nnodes",)}
+_JOINED = r"-[RPq].|-[MWn]\d"
+_OVERRIDDEN_BY = {"-o": ("-oo",), "-rn": ("-r",), "-n": ("-nnodes",)}
 _GONE = r"is not found|No (matching |unfinished )?job found"
 _STATES = {
     **dict.fromkeys(("PEND", "WAIT", "PROV"), JobStatus("pending")),
@@ -80,6 +84,7 @@ class Lsf(Backend):
     shell_job_id = "$(id=$LSB_JOBID[${LSB_JOBINDEX:-0}]; printf %s \"${id%'[0]'}\")"
     passes_environment = True
     can_exclude_hosts = True
+    path_variables = ("LSB_DJOB_HOSTFILE",)
 
     def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
         bsub = shutil.which("bsub", path=environ.get("PATH"))
@@ -106,7 +111,6 @@ class Lsf(Backend):
         slots = tally(zip(pairs[::2], map(positive, [*pairs[1::2], ""]), strict=False))
         slots = slots or tally((host, 1) for host in listed)
         host = this_host(slots, environ)
-        gpu_ids = visible_gpus(environ)
         info = JobInfo(
             backend=self.name,
             job_id=f"{number}[{index}]" if index else str(number),
@@ -117,15 +121,13 @@ class Lsf(Backend):
             hosts=tuple(slots) or None,
             cpus=slots.get(host or ""),
             cpus_per_host=tuple(slots.values()) or None,
-            gpus=None if gpu_ids is None else len(gpu_ids),
-            gpu_ids=gpu_ids,
             submit_dir=environ.get("LS_SUBCWD") or None,
             scratch=environ.get("__LSF_JOB_TMPDIR__") or environ.get("TMPDIR") or None,
         )
-        return with_ranks(info, environ)
+        return complete_job_info(info, environ)
 
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
-        # The file is in the home folder, so that it is there shows little.
+        # The file is in the shared home folder, so only its absence is evidence.
         return min(0, file_likelihood(environ.get("LSB_DJOB_HOSTFILE")))
 
     def is_job_variable(self, name: str) -> bool:
@@ -148,24 +150,29 @@ class Lsf(Backend):
         return request
 
     def submit_command(self, request: JobRequest) -> list[str]:
-        native = group_options(request.native, _RESERVED)
+        native = group_options(request.native, _RESERVED, _JOINED)
         flags = {option[0] for option in native}
         own = " ".join(words(option for option in native if option[0] == "-R"))
         ours = [
             option
             for option in self._generated(request, own)
-            if option[0] == "-R" or flags.isdisjoint((option[0], *_RIVALS.get(option[0], ())))
+            if option[0] == "-R"
+            or flags.isdisjoint((option[0], *_OVERRIDDEN_BY.get(option[0], ())))
         ]
         # LSF hands the command to a shell.
-        return [*_ONE_TRY, "bsub", *words(ours + native), shlex.quote(request.script)]
+        return [*_BSUB, *words(ours + native), shlex.quote(request.script)]
 
     def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
-        job = re.search(r"^Job <(\d+)> is submitted", output.stdout, re.M)
+        # BSUB_STDERR sends this line to the other stream.
+        job = re.search(r"^Job <(\d+)> is submitted", output.text, re.M)
         if not job:
             raise _REFUSALS.from_output(output)
         if request.count == 1:
             return [job[1]]
         return [f"{job[1]}[{index}]" for index in range(1, request.count + 1)]
+
+    def limit_can_clear(self, request: JobRequest, refusal: str, run: Run) -> bool:
+        return f"User <{user_name()}>" not in refusal or bool(_jobs(run, (), "stat"))
 
     def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
         listed = {}
@@ -176,9 +183,7 @@ class Lsf(Backend):
     def cancel(self, ids: Sequence[str], run: Run) -> None:
         harmless = rf"is being (terminated|signaled)|already finished|in progress|{_GONE}"
         for group in in_groups(ids):
-            output = run([*_ONE_TRY, "bkill", *group])
-            if output.status and not only_says(output.text, harmless):
-                raise unavailable("bkill", output)
+            checked("bkill", run([*_ONE_TRY, "bkill", *group]), harmless)
 
     def find(self, request: JobRequest, run: Run) -> list[str]:
         tag = script_tag(request.script)
@@ -186,13 +191,13 @@ class Lsf(Backend):
 
     def time_limit(self, job_id: str, run: Run) -> int | None:
         (limit,) = _jobs(run, (job_id,), "runtimelimit").get(job_id, ("",))
+        if clock := re.match(r"\d+:\d+:\d+", limit):  # With LSB_HMS_TIME_FORMAT.
+            return read_clock(clock[0])
         minutes = re.match(r"\d+(\.\d+)?", limit)
         return math.floor(float(minutes[0]) * 60) if minutes else None
 
     def queues(self, run: Run) -> list[str]:
-        output = run([*_ONE_TRY, "bqueues", "-w"])
-        if output.status:
-            raise unavailable("bqueues", output)
+        output = checked("bqueues", run([*_ONE_TRY, "bqueues", "-w"]))
         return re.findall(r"^(\S+)", output.stdout, re.M)[1:]
 
     def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
@@ -222,17 +227,21 @@ class Lsf(Backend):
             request.options.get("memory_resource", "mem"): memory,
             request.options.get("disk_resource"): request.disk,
         }
+        own_usage = " ".join(re.findall(r"rusage\s*\[(.*?)\]", own_requirements))
         usage = [
             f"{resource}={mebibytes(divide_up(amount, shares))}MB"
             for resource, amount in amounts.items()
-            if resource and amount and not re.search(rf"\b{resource}=[\d.]", own_requirements)
+            if resource and amount and not re.search(rf"\b{resource}\s*=", own_usage)
         ]
         if usage:
             options.append(("-R", f"rusage[{':'.join(usage)}]"))
         if memory:
             options.append(("-M", f"{mebibytes(memory)}MB"))
         if request.gpus:
-            options.append(("-gpu", f"num={request.gpus * per_node}"))
+            # By default other jobs may share the devices, and a site may count them by the task.
+            options.append(("-gpu", f"num={request.gpus * per_node}/host:j_exclusive=yes"))
+        if request.whole_node:
+            options.append(("-x",))
         if request.walltime:
             minutes = divide_up(request.walltime, 60)
             options.append(("-W", f"{minutes // 60}:{minutes % 60:02}"))
@@ -260,7 +269,7 @@ def _jobs(run: Run, ids: Sequence[str], *fields: str) -> dict[str, list[str]]:
         elif not re.search(_GONE, line):
             raise unavailable("bjobs", output)
     gone = re.findall(r"Job <(\d+)\S* is not found", output.text)
-    # Silence about a job is no proof that it has ended.
+    # A job that the output does not mention may still be alive.
     accounted = {*gone, *(job.partition("[")[0] for job in jobs)}
     silent = not accounted.issuperset(job.partition("[")[0] for job in ids)
     if silent or ((output.status or not jobs) and not re.search(_GONE, output.text)):

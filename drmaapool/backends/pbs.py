@@ -8,18 +8,25 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from drmaapool.backends.answers import in_groups
-from drmaapool.backends.pbs_family import PbsFamily, Record, fill_chunks, is_torque_job, query, size
-from drmaapool.backends.spelling import ranks_per_node
+from drmaapool.backends.pbs_family import (
+    Attributes,
+    PbsFamily,
+    fill_chunks,
+    is_torque_job,
+    node_file_counts,
+    query,
+    size,
+)
+from drmaapool.backends.spelling import layout
 from drmaapool.backends.values import JobInfo, JobRequest, JobStatus, Run
 from drmaapool.backends.variables import (
-    file_likelihood,
-    file_lines,
+    complete_job_info,
     positive,
-    tally,
     this_host,
-    with_ranks,
 )
+from drmaapool.errors import ConfigError, SubmitError
 
+# Up to this many plain jobs get a qdel each.
 _FEW = 8
 
 
@@ -48,7 +55,7 @@ class Pbs(PbsFamily):
             return None
         # The file has a line for each MPI rank, and NCPUS is the threads of one. Neither can be
         # above the CPUs granted, while their product can.
-        ranks = tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+        ranks = node_file_counts(environ)
         threads = positive(environ.get("NCPUS"))
         cpus = {host: max(count, threads or 1) for host, count in ranks.items()}
         host = this_host(ranks, environ)
@@ -59,27 +66,32 @@ class Pbs(PbsFamily):
             cpus=cpus.get(host or "", threads),
             cpus_per_host=tuple(cpus.values()) or None,
         )
-        return with_ranks(info, environ)
-
-    def job_likelihood(self, environ: Mapping[str, str]) -> int:
-        return file_likelihood(environ.get("PBS_NODEFILE"))
+        return complete_job_info(info, environ)
 
     def room_for_ranks(self, environ: Mapping[str, str], cpus: int) -> dict[str, int]:
-        return tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+        return node_file_counts(environ)
 
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         return "pbs" in drms_info.lower() and "torque" not in drms_info.lower()
 
+    def _explained(self, error: Exception) -> Exception:
+        if not isinstance(error, SubmitError) or not re.search(r"-l ?select", str(error)):
+            return error
+        return SubmitError(
+            f"{error}\nIf the site wants `-l ncpus=` and `-l mem=` in place of `-l select=`, "
+            "give backend_options={'resource_style': 'job-wide'}."
+        )
+
     def _configuration(self, environ: Mapping[str, str]) -> str:
         return environ.get("PBS_CONF_FILE") or "/etc/pbs.conf"
 
-    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Record]:
+    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Attributes]:
         # -x cannot come first: where history is off, it hides even live jobs.
         records, finished = query(ids, run)
         return {**query(finished, run, "-x")[0], **records}
 
     def _qdel_groups(self, ids: Sequence[str], run: Run) -> Iterator[Sequence[str]]:
-        # Given several ids, OpenPBS 23.06 passes over array elements in silence. Its server can
+        # Given several ids, OpenPBS 23.06 silently skips array elements. Its server can
         # crash if the last id is an element that waits, a range, or a job that has ended.
         plain: list[str] = []
         arrays: dict[tuple[str, str], set[int]] = {}
@@ -88,7 +100,7 @@ class Pbs(PbsFamily):
                 arrays.setdefault((element[1], element[3]), set()).add(int(element[2]))
             else:
                 plain.append(job)
-        # Each qdel takes up one of some 500 reserved ports for a minute, so many must be few.
+        # Each qdel holds one of some 500 reserved ports for a minute, so group what is safe to.
         if len(plain) > _FEW:
             states = {job: status.state for job, status in self.status(plain, run).items()}
             waiting = [job for job, state in states.items() if state == "pending"]
@@ -105,15 +117,18 @@ class Pbs(PbsFamily):
             yield [name]
 
     def _resources(self, request: JobRequest, native: dict[str, str]) -> dict[str, str]:
-        per_node = ranks_per_node(request)
-        chunks = (request.nodes or 1) if per_node else request.ranks or 1
-        per_chunk = per_node or 1
+        chunks, per_chunk = layout(request)
+        style = request.options.get("resource_style", "select")
+        if style not in ("select", "job-wide"):
+            raise ConfigError(f"resource_style={style!r} must be 'select' or 'job-wide'.")
+        if style == "job-wide":
+            chunks, per_chunk = 1, chunks * per_chunk
         memory = request.options.get("memory_resource", "mem")
         gpu = request.options.get("gpu_resource", "ngpus")
         amounts = {}
-        if request.cpus or request.ranks or request.nodes:
+        if request.cpus or request.ranks or request.nodes or request.whole_node:
             amounts["ncpus"] = str((request.cpus or 1) * per_chunk)
-        if chunks * per_chunk > 1:
+        if chunks * per_chunk > 1 and style == "select":
             amounts |= {"mpiprocs": str(per_chunk), "ompthreads": str(request.cpus or 1)}
         if request.memory:
             amounts[memory] = size(request.memory * per_chunk)
@@ -122,6 +137,8 @@ class Pbs(PbsFamily):
         if request.disk and (disk := request.options.get("disk_resource")):
             amounts[disk] = size(request.disk)
         resources = dict(native)
+        if style == "job-wide":
+            return amounts | resources
         if "nodes" in native:
             # PBS refuses select= beside the old spelling, which has the CPUs as ppn.
             if ncpus := amounts.pop("ncpus", None):
@@ -133,8 +150,10 @@ class Pbs(PbsFamily):
                 if name in resources:
                     amounts[name] = resources.pop(name)
             resources["select"] = fill_chunks(native.get("select", str(chunks)), amounts)
-        if (request.nodes or 1) > 1:
-            resources.setdefault("place", "scatter")
+        # PBS refuses place= without select=.
+        place = ["scatter"] * ((request.nodes or 1) > 1) + ["exclhost"] * request.whole_node
+        if place:
+            resources.setdefault("place", ":".join(place))
         return resources
 
 

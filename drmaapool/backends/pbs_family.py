@@ -1,4 +1,4 @@
-"""What Torque and PBS have kept in common since they parted."""
+"""The code that Torque and PBS share."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
-from drmaapool.backends.base import Backend
+from drmaapool.backends.answers import Refusals, checked, in_groups, only_says, unavailable
+from drmaapool.backends.base import Backend, psnc_library_paths
 from drmaapool.backends.shell import NOT_FOUND
 from drmaapool.backends.spelling import (
     Option,
@@ -23,25 +23,30 @@ from drmaapool.backends.spelling import (
     read_clock,
     script_tag,
     user_name,
+    with_address_space,
     words,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
-from drmaapool.backends.variables import file_lines, natural, visible_gpus
+from drmaapool.backends.variables import file_likelihood, file_lines, natural, tally
 from drmaapool.errors import ConfigError
 
-Record = dict[str, str]
+Attributes = dict[str, str]
 """One job's attributes, by lower-case name."""
 
 _ID = r"(\d+)(?:\[(\d*)\])?(\.\S+)?"
 _VERSIONS = {"torque": r"^[Vv]ersion: \d\S*", "pbs": r"^pbs_version = \S+"}
 _SETTING = re.compile(
     r"PBS_(DEFAULT|SERVER.*|CONF.*|EXEC|HOME|ROOT|DPREFIX|PRIMARY|SECONDARY|.*_PORT|AUTH_METHOD"
-    r"|ENCRYPT_METHOD|LEAF_NAME|CLIENTRETRY|DRMAA_CONF|SCP|RCP|RSHCOMMAND|TMPDIR)"
+    r"|ENCRYPT_METHOD|LEAF_NAME|CLIENTRETRY|DRMAA_CONF|SCP|RCP|RSHCOMMAND|TMPDIR"
+    r"|ACCOUNT(_.*)?)"
 )
+# NCAR's qstat answers from a cache that lacks new jobs, unless this is set.
+_QSTAT = ("/usr/bin/env", "QSCACHE_BYPASS=true", "qstat")
 _REFUSALS = Refusals(
     "",
     queue_full=r"Maximum number of jobs|would exceed .*limit|has reached .*limit",
-    array_too_large=r"array size too large|Array job exceeds|max(imum)?[ _]array[ _]size",
+    array_too_large=r"array size too large|Array job exceeds|max(imum)?[ _]array[ _]size"
+    r"|non-rerunable Array",
     outage=r"cannot connect to|Connection (refused|reset|timed out)|End of File|Premature end"
     r"|Communication failure|Unable to communicate|No free connections|Time ?out",
 )
@@ -61,11 +66,13 @@ class PbsFamily(Backend):
 
     shell_job_id = "$PBS_JOBID"
     common_variables = frozenset(("ENVIRONMENT", "NCPUS"))
+    path_variables = ("PBS_NODEFILE", "PBS_GPUFILE")
 
     _title: ClassVar[str]
     _kind: ClassVar[str]
     _array_flag: ClassVar[str]
     _arrays_must_rerun: ClassVar[bool]
+    _exclusive_flag: ClassVar[str | None] = None
     _exit_causes: ClassVar[Mapping[int, JobStatus]]
     _version: str | None = None
 
@@ -83,6 +90,9 @@ class PbsFamily(Backend):
 
     def answers(self, run: Run) -> bool:
         return run(["qstat", "-B"]).status in (0, NOT_FOUND)
+
+    def job_likelihood(self, environ: Mapping[str, str]) -> int:
+        return file_likelihood(environ.get("PBS_NODEFILE"))
 
     def is_job_variable(self, name: str) -> bool:
         if name.startswith("PBS_"):
@@ -107,7 +117,8 @@ class PbsFamily(Backend):
                     f"This is not {self._title}: `qstat --version` says {version[0]!r}. "
                     f"Use backend={name!r}, or leave `backend` out."
                 )
-        return request
+        is_virtual = request.options.get("memory_resource") in ("vmem", "pvmem")
+        return with_address_space(request) if is_virtual else request
 
     def submit_command(self, request: JobRequest) -> list[str]:
         ours: list[Option] = [
@@ -117,14 +128,14 @@ class PbsFamily(Backend):
         ]
         if request.count > 1:
             ours.append((self._array_flag, f"1-{request.count}"))
-        if request.count == 1 or not self._arrays_must_rerun:
-            ours.append(("-r", "n"))
+        rerun = request.count > 1 and self._arrays_must_rerun
+        ours.append(("-r", "y" if rerun else "n"))
         return ["qsub", *words(self._options(request, ours)), request.script]
 
     def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
         found = re.findall(rf"^{_ID}\s*$", output.stdout, re.M)
         if output.status or not found:
-            raise replace(_REFUSALS, system=self._title).from_output(output)
+            raise self._explained(replace(_REFUSALS, system=self._title).from_output(output))
         number, _, server = found[-1]
         if request.count == 1:
             return [f"{number}{server}"]
@@ -145,36 +156,31 @@ class PbsFamily(Backend):
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
         for group in self._qdel_groups(ids, run):
-            output = run(["qdel", *group])
-            if output.status and not only_says(output.text, _ENDED):
-                raise unavailable("qdel", output)
+            output = checked("qdel", run(["qdel", *group]), _ENDED)
             # An element that Torque has yet to create is "nonexistent" too, and would run later.
             missed = re.findall(r"nonexistent job id: (\d+\[\d+\]\S*)", output.text)
             if any(s.state in ("pending", "running") for s in self.status(missed, run).values()):
                 raise unavailable("qdel", output)
 
     def find(self, request: JobRequest, run: Run) -> list[str]:
-        table = run(["qstat", "-u", user_name()])
-        own = _table_ids(table.stdout)
-        if table.status or (table.stdout.strip() and not own):
-            raise unavailable("qstat", table)
         tag = script_tag(request.script)
         return [
             record["id"]
-            for record in self._records(own, run).values()
+            for record in self._records(_own_ids(run), run).values()
             if tag in record.get("variable_list", "")
             and "[]" not in record["id"]
             and self._status(record, record).state in ("pending", "running", "unknown")
         ]
+
+    def limit_can_clear(self, request: JobRequest, refusal: str, run: Run) -> bool:
+        return "user" not in refusal.lower() or bool(_own_ids(run))
 
     def time_limit(self, job_id: str, run: Run) -> int | None:
         record = self._records([job_id], run).get(_short(job_id), {})
         return read_clock(record.get("resource_list.walltime", "")) or None
 
     def queues(self, run: Run) -> list[str]:
-        output = run(["qstat", "-Q", "-f"])
-        if output.status:
-            raise unavailable("qstat", output)
+        output = checked("qstat", run(["qstat", "-Q", "-f"]))
         return re.findall(r"^Queue: (\S+)", output.stdout, re.M)
 
     def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
@@ -185,10 +191,7 @@ class PbsFamily(Backend):
         return ["pbsdsh", "-n", str(hosts.index(node.host)), "--"]
 
     def library_paths(self, environ: Mapping[str, str]) -> list[str]:
-        folders = ["/usr/lib/pbs-drmaa/lib", "/usr/local/lib", "/usr/lib64", "/opt/pbs*/lib"]
-        if qsub := shutil.which("qsub", path=environ.get("PATH")):
-            folders.append(os.path.dirname(os.path.dirname(os.path.realpath(qsub))) + "/lib*")
-        return [f"{folder}/libdrmaa.so*" for folder in folders]
+        return psnc_library_paths("pbs", "qsub", environ)
 
     def native_specification(self, request: JobRequest) -> str | None:
         options = self._options(request, [("-r", "n")])
@@ -202,7 +205,11 @@ class PbsFamily(Backend):
         return join_plain(words(options))
 
     def drmaa_refusal(self, message: str) -> Exception:
-        return replace(_REFUSALS, system=self._title).from_message(message.strip())
+        return self._explained(replace(_REFUSALS, system=self._title).from_message(message.strip()))
+
+    def _explained(self, error: Exception) -> Exception:
+        """Add the next step to a refusal, where one is known."""
+        return error
 
     def _configuration(self, environ: Mapping[str, str]) -> str:
         """The file that a client reads to find its server."""
@@ -212,7 +219,7 @@ class PbsFamily(Backend):
         """The ``-l`` list for the request's amounts, with the user's own merged in."""
         raise NotImplementedError
 
-    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Record]:
+    def _records(self, ids: Sequence[str], run: Run) -> dict[str, Attributes]:
         """The jobs and their array elements, by id without the server."""
         return query(ids, run)[0]
 
@@ -222,8 +229,10 @@ class PbsFamily(Backend):
 
     def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
         reserved = rf"{self._array_flag}.*|-I.*|-z|-help|--|-W.*\bblock=(?i:[ty1]).*"
-        native = [_detach(option) for option in group_options(request.native, reserved)]
+        native = group_options(request.native, reserved, joined="-[AMNWlmqrv].")
         ours = [*extra, ("-m", "n")]
+        if request.whole_node and self._exclusive_flag:
+            ours.append((self._exclusive_flag,))
         if request.queue:
             ours.append(("-q", request.queue))
         if request.account:
@@ -242,7 +251,7 @@ class PbsFamily(Backend):
             *(option for option in native if option[0] not in ("-l", "-v")),
         ]
 
-    def _status(self, record: Record, parent: Record) -> JobStatus:
+    def _status(self, record: Attributes, parent: Attributes) -> JobStatus:
         state, comment = record.get("job_state", ""), record.get("comment", "")
         if state == "Q" and record is not parent:
             # A waiting element shows neither its array's hold nor the reason for the wait.
@@ -273,7 +282,6 @@ class PbsFamily(Backend):
         job = re.fullmatch(_ID, environ.get("PBS_JOBID", ""))
         if not job:
             return None
-        gpu_ids = visible_gpus(environ)
         return JobInfo(
             backend=self.name,
             job_id=job[0],
@@ -281,8 +289,6 @@ class PbsFamily(Backend):
             array_index=natural(job[2]),
             name=environ.get("PBS_JOBNAME") or None,
             queue=environ.get("PBS_QUEUE") or None,
-            gpus=None if gpu_ids is None else len(gpu_ids),
-            gpu_ids=gpu_ids,
             submit_dir=environ.get("PBS_O_WORKDIR") or None,
             scratch=environ.get("TMPDIR") or None,
         )
@@ -295,6 +301,11 @@ def is_torque_job(environ: Mapping[str, str]) -> bool:
     return "PBS_JOBDIR" not in environ and not environ.keys().isdisjoint(
         ("PBS_VERSION", "PBS_NP", "PBS_NUM_PPN", "PBS_O_SERVER", "PBS_ARRAYID")
     )
+
+
+def node_file_counts(environ: Mapping[str, str]) -> dict[str, int]:
+    """How many lines each host has in the job's node file."""
+    return tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
 
 
 def size(amount: int) -> str:
@@ -310,10 +321,10 @@ def fill_chunks(chunks: str, amounts: Mapping[str, str]) -> str:
     return "+".join(filled)
 
 
-def read_records(text: str) -> dict[str, Record]:
+def read_records(text: str) -> dict[str, Attributes]:
     """Read ``qstat -f``. The XML and JSON forms break on several ids and on odd variables."""
-    records: dict[str, Record] = {}
-    record: Record = {}
+    records: dict[str, Attributes] = {}
+    record: Attributes = {}
     for line in text.replace("\n\t", "").splitlines():
         if job := re.fullmatch(rf"Job Id: ?({_ID})\s*", line):
             record = records[_short(job[1])] = {"id": job[1]}
@@ -322,23 +333,25 @@ def read_records(text: str) -> dict[str, Record]:
     return records
 
 
-def query(ids: Sequence[str], run: Run, *flags: str) -> tuple[dict[str, Record], list[str]]:
+def query(ids: Sequence[str], run: Run, *flags: str) -> tuple[dict[str, Attributes], list[str]]:
     """Ask about jobs. Returns their records, and the ids that only the history has."""
-    records: dict[str, Record] = {}
+    records: dict[str, Attributes] = {}
     finished = []
     for group in in_groups(ids):
         # Without -t, an array's id makes Torque list every job on the server.
-        output = run(["qstat", *flags, "-f", "-t", *group])
+        output = run([*_QSTAT, *flags, "-f", "-t", *group])
         listed = read_records(output.stdout)
+        # A site's wrapper may print its errors among the records.
+        errors = [*output.stderr.splitlines(), *re.findall(r"^qstat: .*", output.stdout, re.M)]
         gone = {
             job[1]: line
-            for line in output.stderr.splitlines()
+            for line in errors
             if re.search(_GONE, line) and (job := re.search(r"\s(\d+)", line))
         }
-        # Silence about a job is no proof that it has ended.
+        # A job that the output does not mention may still be alive.
         accounted = {*gone, *map(_number, listed)}
         if (
-            (output.status and not only_says(output.stderr, _GONE))
+            (output.status and not only_says("\n".join(errors), _GONE))
             or not accounted.issuperset(map(_number, group))
             or not all("job_state" in record for record in listed.values())
         ):
@@ -346,6 +359,14 @@ def query(ids: Sequence[str], run: Run, *flags: str) -> tuple[dict[str, Record],
         records.update(listed)
         finished += [job for job in group if "finished" in gone.get(_number(job), "")]
     return records, finished
+
+
+def _own_ids(run: Run) -> list[str]:
+    table = run([*_QSTAT, "-u", user_name()])
+    own = _table_ids(table.stdout)
+    if table.status or (table.stdout.strip() and not own):
+        raise unavailable("qstat", table)
+    return own
 
 
 def _table_ids(table: str) -> list[str]:
@@ -377,12 +398,6 @@ def _index(job_id: str) -> int:
 
 def _parent(job_id: str) -> str:
     return re.sub(r"\[\d+\]", "[]", job_id)
-
-
-def _detach(option: Option) -> Option:
-    """Turn ``-lmem=1gb`` into ``-l mem=1gb``."""
-    flag = option[0]
-    return (flag[:2], flag[2:], *option[1:]) if flag[2:] and flag[1] in "AMNWlmqrv" else option
 
 
 def _values(options: Sequence[Option], flag: str) -> list[str]:

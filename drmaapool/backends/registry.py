@@ -1,4 +1,4 @@
-"""The backends that there are: ours, and those under the entry point group."""
+"""Finding backends by name: the built-in ones, and those installed as entry points."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "drmaapool.backends"
+
+INLINE = "inline"
+"""Runs a pool's calls in the driver. It has no jobs, and so no class."""
 
 # Each is in the module of its name.
 _BUILT_IN = {
@@ -33,15 +36,24 @@ def named(name: str) -> Backend:
         module = importlib.import_module(f"drmaapool.backends.{name}")
         backend: Backend = getattr(module, _BUILT_IN[name])()
         return backend
+    if name == INLINE:
+        raise ConfigError(
+            'backend="inline" starts no jobs, so it serves only Pool, Executor, joblib and '
+            '`drmaapool map`. For jobs on this machine, use backend="local".'
+        )
     if name in _entry_points():
         return _load(_entry_points()[name])
     import difflib
 
-    names = sorted({*_BUILT_IN, *_entry_points()})
+    names = sorted({*_BUILT_IN, INLINE, *_entry_points()})
     aliases = {"gridengine": "sge", "uge": "sge", "openpbs": "pbs", "pbspro": "pbs"}
     close = difflib.get_close_matches(name.lower(), [*names, *aliases], n=1)
     hint = f" Did you mean {aliases.get(close[0], close[0])!r}?" if close else ""
     raise ConfigError(f"There is no backend {name!r}.{hint} The backends are {', '.join(names)}.")
+
+
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN or name == INLINE
 
 
 def every_backend() -> dict[str, Backend]:

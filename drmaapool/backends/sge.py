@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
+from drmaapool.backends.answers import Refusals, checked, in_groups, unavailable
 from drmaapool.backends.base import Backend
-from drmaapool.backends.sge_site import OUTAGE, Site
+from drmaapool.backends.sge_site import OUTAGE, Site, choose_gpu_resource
 from drmaapool.backends.shell import NOT_FOUND
 from drmaapool.backends.spelling import (
     Option,
@@ -26,18 +26,18 @@ from drmaapool.backends.spelling import (
     read_clock,
     total_ranks,
     user_name,
+    with_address_space,
     words,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
 from drmaapool.backends.variables import (
+    complete_job_info,
     file_likelihood,
     file_lines,
     natural,
     positive,
     tally,
     this_host,
-    visible_gpus,
-    with_ranks,
 )
 from drmaapool.errors import ConfigError, SubmitError
 
@@ -54,12 +54,14 @@ _REFUSALS = Refusals(
     outage=OUTAGE,
 )
 _RESERVED = "-t|-sync|-verify|-help|-b|-clear|-w [pv]"
-# libdrmaa takes other options without a word, and ignores some of them.
+# libdrmaa accepts other options without an error, and ignores some of them.
 _DRMAA_FLAGS = {
     *("-A", "-P", "-R", "-V", "-a", "-ac", "-ar", "-binding", "-ckpt", "-cwd", "-h", "-hard"),
     *("-hold_jid", "-js", "-l", "-M", "-m", "-masterq", "-notify", "-p", "-pe", "-q", "-r"),
     *("-shell", "-soft", "-v", "-w", "-wd"),
 }
+# Tells a job which resource map holds its GPUs, if any does.
+_GPU_MAP = "DRMAAPOOL_JOB_GPU_MAP"
 _DELETED = r"has (deleted|registered)|does not exist|do not exist|already in deletion"
 
 
@@ -71,6 +73,7 @@ class GridEngine(Backend):
     shell_job_id = "$(id=$JOB_ID.${SGE_TASK_ID:-undefined}; echo ${id%.undefined})"
     can_exclude_hosts = True
     drmaa_arrays = True
+    path_variables = ("PE_HOSTFILE", "SGE_JOB_SPOOL_DIR")
     common_variables = frozenset(
         ("ARC", "ENVIRONMENT", "JOB_ID", "JOB_NAME", "PE", "QUEUE", "REQUEST", "RESTARTED")
     )
@@ -113,9 +116,6 @@ class GridEngine(Backend):
         host = this_host(slots, environ) or environ.get("HOSTNAME") or None
         if not slots and alone and host and total:
             slots = {host: total}
-        gpu_ids = visible_gpus(environ)
-        if gpu_ids is None:
-            gpu_ids = tuple(environ.get("SGE_HGR_gpu", "").split()) or None
         info = JobInfo(
             backend=self.name,
             job_id=f"{number}.{index}" if index else str(number),
@@ -126,12 +126,11 @@ class GridEngine(Backend):
             hosts=tuple(slots) or ((host,) if host and alone else None),
             cpus=slots.get(host or "", total if alone else None),
             cpus_per_host=tuple(slots.values()) or None,
-            gpus=None if gpu_ids is None else len(gpu_ids),
-            gpu_ids=gpu_ids,
+            gpu_ids=_granted_gpus(environ) or None,
             submit_dir=environ.get("SGE_O_WORKDIR") or None,
             scratch=environ.get("TMPDIR") or None,
         )
-        return with_ranks(info, environ)
+        return complete_job_info(info, environ)
 
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
         return file_likelihood(environ.get("SGE_JOB_SPOOL_DIR"))
@@ -157,9 +156,19 @@ class GridEngine(Backend):
             options["parallel_environment"] = self._parallel_environment(request, run)
         if request.memory and "memory_resource" not in options:
             options["memory_resource"] = self._site.memory_resource(run)
+        if options.get("memory_resource") in ("h_vmem", "s_vmem", "h_data"):
+            request = with_address_space(request)
         if request.gpus and "gpu_resource" not in options:
-            options["gpu_resource"] = self._site.gpu_resource(run) or _ask_for(
+            options["gpu_resource"] = self._site.gpu_resource(run) or _raise_missing_option(
                 "gpu_resource", f"gpus={request.gpus} needs a resource that counts GPUs", "-sc"
+            )
+        if request.whole_node and (exclusive := self._site.exclusive_resource(run)):
+            options["exclusive_resource"] = exclusive
+        elif request.whole_node and not (request.queue or _asks_for_place(native)):
+            raise ConfigError(
+                'workers_per_job="node" needs a host that no other job shares, and `qconf -sc` '
+                "showed no EXCL resource. Name the site's `queue` of whole nodes, ask for one in "
+                "`native`, or give `workers_per_job` a number."
             )
         for kind, amount in _amounts(request).items():
             name = options.get(f"{kind}_resource")
@@ -205,9 +214,7 @@ class GridEngine(Backend):
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
         for group in in_groups(ids):
-            output = run(["qdel", *group])
-            if output.status and not only_says(output.text, _DELETED):
-                raise unavailable("qdel", output)
+            checked("qdel", run(["qdel", *group]), _DELETED)
 
     def find(self, request: JobRequest, run: Run) -> list[str]:
         listed = _listing(run)
@@ -300,13 +307,13 @@ class GridEngine(Backend):
         for rule in rules:
             if name := self._site.parallel_environment(run, request.queue, rule):
                 return name
-        return _ask_for("parallel_environment", need, "-spl")
+        return _raise_missing_option("parallel_environment", need, "-spl")
 
     def _options(self, request: JobRequest, extra: list[Option]) -> list[Option]:
         native = group_options(request.native, _RESERVED)
         ours = [*extra, ("-shell", "n"), ("-notify",), ("-r", "n")]
         slots = _slots(request)
-        if own := next((option for option in native if option[0] == "-pe"), None):
+        if own := next((option for option in reversed(native) if option[0] == "-pe"), None):
             slots = positive(own[-1].partition("-")[0]) or 1
         elif slots > 1:
             ours.append(("-pe", _resolved(request, "parallel_environment"), str(slots)))
@@ -322,10 +329,12 @@ class GridEngine(Backend):
         known = {"h", "hostname", request.options.get("gpu_resource")}
         verifiable = all(name in known or name.startswith(("h_", "s_")) for name in names)
         ours.append(("-w", "e" if verifiable else "n"))
-        ours = [option for option in ours if not _has(_binding(native), option[0])]
+        ours = [option for option in ours if not _has(_without_soft(native), option[0])]
         if resources:
             ours.append(("-l", ",".join(resources)))
-        return ours + native
+        if request.gpus:
+            ours.append(("-v", f"{_GPU_MAP}={_gpu_map(request.options)}"))
+        return ours + _with_exclusions(native, request.exclude_hosts)
 
 
 def _explained(error: Exception) -> Exception:
@@ -336,7 +345,22 @@ def _explained(error: Exception) -> Exception:
     )
 
 
-def _ask_for(option: str, need: str, question: str) -> str:
+def _granted_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """The devices of a resource map. The site names them: ``1``, ``gpu1`` or a UUID."""
+    granted = [name.removeprefix("SGE_HGR_") for name in environ if name.startswith("SGE_HGR_")]
+    likely = (name for name in granted if not name.startswith("TASK_"))
+    names = environ.get(f"SGE_HGR_{environ.get(_GPU_MAP) or choose_gpu_resource(likely)}", "")
+    return tuple(dict.fromkeys(re.findall(r"(?:GPU|MIG)-\w+-\S+|(?<![.\d])\d+(?!\S)", names)))
+
+
+def _gpu_map(options: Mapping[str, str]) -> str:
+    # Univa's SGE_HGR_ variable of any other consumable holds an amount, which looks like a device.
+    if options.get("gpu_type", "RSMAP") != "RSMAP":
+        return "NONE"
+    return options.get("gpu_names", options.get("gpu_resource", "NONE")).partition(" ")[0]
+
+
+def _raise_missing_option(option: str, need: str, question: str) -> str:
     raise ConfigError(
         f"On Grid Engine, {need}, and `qconf {question}` showed none. "
         f"Name it with backend_options={{{option!r}: ...}}."
@@ -353,6 +377,10 @@ def _has(options: Sequence[Option], flag: str) -> bool:
     return any(option[0] == flag for option in options)
 
 
+def _asks_for_place(native: Sequence[Option]) -> bool:
+    return any(_has(_without_soft(native), flag) for flag in ("-q", "-pe", "-l"))
+
+
 def _slots(request: JobRequest) -> int:
     return (request.cpus or 1) * total_ranks(request)
 
@@ -362,12 +390,14 @@ def _amounts(request: JobRequest) -> dict[str, int]:
     return {
         "memory": (request.memory or 0) * total_ranks(request),
         "gpu": (request.gpus or 0) * total_ranks(request),
-        "disk": (request.disk or 0) if request.options.get("disk_resource") else 0,
+        "disk": (request.disk or 0) * (request.nodes or 1)
+        if request.options.get("disk_resource")
+        else 0,
     }
 
 
-def _binding(native: Sequence[Option]) -> list[Option]:
-    """The options less the queues and resources after ``-soft``, which are only wishes."""
+def _without_soft(native: Sequence[Option]) -> list[Option]:
+    """The options without the queues and resources after ``-soft``, which are not binding."""
     options, hard = [], True
     for option in native:
         if option[0] in ("-hard", "-soft"):
@@ -378,7 +408,7 @@ def _binding(native: Sequence[Option]) -> list[Option]:
 
 
 def _hard_resources(native: Sequence[Option]) -> set[str]:
-    lists = [" ".join(values) for flag, *values in _binding(native) if flag == "-l"]
+    lists = [" ".join(values) for flag, *values in _without_soft(native) if flag == "-l"]
     return {item.partition("=")[0] for text in lists for item in re.split(r"[,\s]", text)}
 
 
@@ -392,20 +422,43 @@ def _resources(request: JobRequest, slots: int, taken: set[str]) -> list[str]:
         name = _resolved(request, f"{kind}_resource")
         if taken & {name, *request.options.get(f"{kind}_names", "").split()}:
             continue
-        shares = slots if request.options.get(f"{kind}_counted", "slot") == "slot" else 1
+        # What is not counted by the slot is asked of a host.
+        per_slot = request.options.get(f"{kind}_counted", "slot") == "slot"
+        shares = slots if per_slot else request.nodes or 1
         if kind != "gpu":
             # A lower-case m would be a million.
             resources.append(f"{name}={mebibytes(divide_up(amount, shares))}M")
-        elif amount % shares and request.options.get("gpu_type") != "RSMAP":
+        elif amount % shares and request.options.get("gpu_type") == "RSMAP":
+            raise ConfigError(
+                f"This site grants whole units of {name} for each slot, so {slots} slots cannot "
+                f"have {amount}. Make `gpus` a multiple of `cpus`, or ask for them in `native`."
+            )
+        elif amount % shares:
             # One GPU for four slots is a quarter each. Even an INT resource counts in fractions.
             share = amount / shares
             share = share if share * shares >= amount else math.nextafter(share, math.inf)
             resources.append(f"{name}={share}")
         else:
-            resources.append(f"{name}={divide_up(amount, shares)}")
+            resources.append(f"{name}={amount // shares}")
+    if (exclusive := request.options.get("exclusive_resource")) and exclusive not in taken:
+        resources.append(f"{exclusive}=true")
     if request.exclude_hosts and not taken & {"h", "hostname"}:
         resources.append(f"h=!({'|'.join(request.exclude_hosts)})")
     return resources
+
+
+def _with_exclusions(native: list[Option], hosts: Sequence[str]) -> list[Option]:
+    """Add the hosts to avoid to the user's own ``-l h=``, since only one such request counts."""
+    if not hosts:
+        return native
+    binding = _without_soft(native)
+    own, both = r"(?<![^,\s])(h|hostname)=([^,\s]+)", rf"\1=(\2)&!({'|'.join(hosts)})"
+    return [
+        tuple(re.sub(own, both, word) for word in option)
+        if option[0] == "-l" and option in binding
+        else option
+        for option in native
+    ]
 
 
 def _number(job_id: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from drmaapool.backends.answers import unavailable
@@ -21,6 +22,16 @@ _GPU_NAMES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpu", "nvidia_gpu", "cuda
 _ONE_NODE_NAMES = ("smp", "threaded", "threads", "openmp", "omp", "sharedmem", "shared", "shm")
 
 
+def choose_gpu_resource(resources: Iterable[str]) -> str | None:
+    """The one that counts GPUs, if its name shows that."""
+    names = list(resources)
+    usual = [name for name in _GPU_NAMES if name in names]
+    others = [name for name in names if "gpu" in name.lower() and "mem" not in name.lower()]
+    if usual:
+        return usual[0]
+    return others[0] if len(others) == 1 else None
+
+
 @dataclass(frozen=True)
 class Resource:
     """One line of ``qconf -sc``."""
@@ -28,6 +39,7 @@ class Resource:
     name: str
     shortcut: str
     type: str
+    relation: str
     requestable: str
     consumable: str
 
@@ -40,7 +52,10 @@ class Resource:
 
 
 class Site:
-    """Asks each question once. Where ``qconf`` is missing or forbidden, nothing is known."""
+    """A cache of ``qconf``'s answers. They are empty where it is missing or forbidden.
+
+    A stored ``drmaapool run`` holds a pickle of its backend, which may name this class.
+    """
 
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], str] = {}
@@ -49,7 +64,7 @@ class Site:
     def resources(self, run: Run) -> list[Resource]:
         rows = (line.split() for line in self._ask(run, "-sc").splitlines())
         return [
-            Resource(row[0], row[1], row[2], row[4], row[5])
+            Resource(*row[:6])
             for row in rows
             if len(row) >= 6 and not row[0].startswith("#") and row[4] != "NO"
         ]
@@ -58,7 +73,7 @@ class Site:
         return next((r for r in self.resources(run) if name in (r.name, r.shortcut)), None)
 
     def memory_resource(self, run: Run) -> str:
-        """One that the site demands, else one that it keeps account of, else ``h_vmem``."""
+        """A memory resource that is forced, else one that is consumable, else ``h_vmem``."""
         known = {resource.name: resource for resource in self.resources(run)}
         usual = [known[name] for name in _MEMORY_NAMES if name in known]
         forced = [r for r in usual if r.requestable == "FORCED"]
@@ -66,19 +81,18 @@ class Site:
         return (forced or counted)[0].name if forced or counted else "h_vmem"
 
     def gpu_resource(self, run: Run) -> str | None:
-        counted = [
+        return choose_gpu_resource(
             r.name
             for r in self.resources(run)
             if r.consumable != "NO" and r.type in ("INT", "DOUBLE", "RSMAP")
-        ]
-        usual = [name for name in _GPU_NAMES if name in counted]
-        others = [name for name in counted if "gpu" in name.lower() and "mem" not in name.lower()]
-        if usual:
-            return usual[0]
-        return others[0] if len(others) == 1 else None
+        )
+
+    def exclusive_resource(self, run: Run) -> str | None:
+        """The resource that keeps other jobs off a job's hosts."""
+        return next((r.name for r in self.resources(run) if r.relation == "EXCL"), None)
 
     def parallel_environment(self, run: Run, queue: str | None, wanted: str) -> str | None:
-        """One that is on offer in ``queue`` and has the ``wanted`` allocation rule."""
+        """A parallel environment of ``queue`` that has the ``wanted`` allocation rule."""
         names = self._ask(run, "-spl").split()
         if len(names) > 1:
             queues = re.sub("@[^,]*", "", queue or ",".join(self.queues(run)))

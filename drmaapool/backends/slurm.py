@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drmaapool.backends.answers import Refusals, in_groups, only_says, unavailable
-from drmaapool.backends.base import Backend
+from drmaapool.backends.answers import Refusals, checked, in_groups, unavailable
+from drmaapool.backends.base import Backend, psnc_library_paths
 from drmaapool.backends.spelling import (
     MEBIBYTE,
     clock,
@@ -22,10 +22,11 @@ from drmaapool.backends.spelling import (
     ranks_per_node,
     read_clock,
     script_tag,
+    user_name,
 )
 from drmaapool.backends.values import Evidence, JobInfo, JobRequest, JobStatus, Node, Output, Run
-from drmaapool.backends.variables import is_ancestor, natural, positive, visible_gpus, with_ranks
-from drmaapool.errors import ConfigError
+from drmaapool.backends.variables import complete_job_info, is_launcher_variable, natural, positive
+from drmaapool.system.processes import is_ancestor
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -37,9 +38,14 @@ _MUNGE_SOCKET = "/run/munge/munge.socket.2"
 
 _SETTING = re.compile(
     r"SLURM_(CONF(_SERVER)?|JWT|CLUSTERS|ROOT|HOME|DIR|PATH|VERSION|TIME_FORMAT|MPI_TYPE"
-    r"|ACCOUNT|PARTITION|QOS)"
+    r"|ACCOUNT|PARTITION|QOS|SACK_.*)"
 )
-# With any of these set, squeue and scancel pass over jobs in silence.
+# Slurm passes on variables with its own prefix, whatever --export says.
+# Set in a job whose id names its cluster, as in 12_3@gpu.
+_ELSEWHERE = "SLURM_DRMAAPOOL_ELSEWHERE"
+# Holds the number of a job that we submitted, and which so has inherited nothing.
+_OURS = "SLURM_DRMAAPOOL_JOB"
+# With any of these variables set, squeue and scancel silently skip jobs.
 _FILTERS = {
     "squeue": ("ACCOUNT", "LICENSES", "NAMES", "PARTITION", "QOS"),
     "scancel": (
@@ -47,11 +53,13 @@ _FILTERS = {
         "WCKEY",
     ),
 }
-# The job's own options, which srun would take for a step's and find at odds with one task.
+# For commands about the job that they run in, which SLURM_CLUSTERS would send elsewhere.
+_THIS_CLUSTER = ("/usr/bin/env", "-uSLURM_CLUSTERS")
+# srun would apply these options of the job to a step, where they conflict with --ntasks=1.
 _STEP_DEFAULTS = (
     *("CPUS_PER_GPU", "CPUS_PER_TASK", "DISTRIBUTION", "GPUS", "GPUS_PER_TASK", "GPU_BIND"),
     *("MEM_PER_CPU", "MEM_PER_GPU", "NTASKS_PER_CORE", "NTASKS_PER_GPU", "NTASKS_PER_NODE"),
-    *("NTASKS_PER_SOCKET", "TRES_BIND", "TRES_PER_TASK"),
+    *("NTASKS_PER_SOCKET", "TRES_BIND", "TRES_PER_TASK", "GPUS_PER_NODE", "GPUS_PER_SOCKET"),
 )
 
 _STATES = {
@@ -59,6 +67,9 @@ _STATES = {
         ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"),
         JobStatus("pending"),
     ),
+    "EXPEDITING": JobStatus("pending"),
+    "REVOKED": JobStatus("running"),  # Another cluster of the federation has started it.
+    "SPECIAL_EXIT": JobStatus("failed"),  # It has ended, and is held in the queue.
     **dict.fromkeys(
         ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"),
         JobStatus("running"),
@@ -73,28 +84,34 @@ _STATES = {
     "NODE_FAIL": JobStatus("failed", ended_by="node"),
     "BOOT_FAIL": JobStatus("failed", ended_by="node"),
 }
-_HOPELESS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|DependencyNeverSatisfied"
-    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin.*"
+_HOPELESS = re.compile(r"DependencyNeverSatisfied|InvalidAccount")
+# For a job with several partitions, such a reason is that of the last one tried.
+_HOPELESS_IN_PARTITION = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints"
+    r"|InvalidQOS|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin.*"
     r"|(QOS|Assoc)Max.*Per(Job|Node)(Limit)?|Job's (account|QOS) not permitted.*"
 )
+_FINISHED = {name for name, status in _STATES.items() if status.state not in ("pending", "running")}
+_ENDED = "Invalid job id specified|already completing or completed"
 _REFUSALS = Refusals(
     "Slurm",
-    # sbatch names the limit on a line of its own. libdrmaa gives only the line that fits them all.
-    queue_full=r"SubmitJob|temporarily un(available|able)|\A[^\n]*job submit limit[^\n]*\Z",
+    # sbatch names the limit on a line of its own. libdrmaa gives only the generic line.
+    queue_full=r"SubmitJob|temporarily (un(available|able)|disabled)|job queue full|MaxJobCount"
+    r"|\A[^\n]*job submit limit[^\n]*\Z",
     array_too_large=r"Invalid job array specification",
     outage=r"Unable to contact|Socket timed out|Zero Bytes were|Connection (refused|reset)"
     r"|Communication \w+ failure|in standby mode|Transport endpoint",
 )
 
-# sbatch takes a value joined to a short option, and any clear beginning of a long one.
-_RESERVED = r"-[aMW].*|--(ar(r|ra|ray)?|wr(a|ap)?|wait|test(-\w*)?|clusters?)"
+# sbatch takes a value joined to a short option, and any unambiguous prefix of a long one.
+_RESERVED = r"-[aW].*|--(ar(r|ra|ray)?|wr(a|ap)?|wait|test(-\w*)?)"
 _LONG_NAMES = {
     "-A": "account",
     "-C": "constraint",
     "-G": "gpus",
     "-J": "job-name",
     "-L": "licenses",
+    "-M": "clusters",
     "-N": "nodes",
     "-c": "cpus-per-task",
     "-d": "dependency",
@@ -107,8 +124,8 @@ _LONG_NAMES = {
     "-w": "nodelist",
     "-x": "exclude",
 }
-# The user's options that replace one of ours of another name.
-_RIVALS = {
+# For each of our options, the user's differently named options that replace it.
+_OVERRIDDEN_BY = {
     "mem": ("mem-per-cpu", "mem-per-gpu"),
     "mem-per-cpu": ("mem", "mem-per-gpu"),
     "cpus-per-task": ("cpus-per-gpu",),
@@ -143,11 +160,18 @@ class Slurm(Backend):
     name = "slurm"
     shell_job_id = (
         "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"
+        f"${{{_ELSEWHERE}:+@$SLURM_CLUSTER_NAME}}"
     )
+    shell_setup = f"export {_OURS}=$SLURM_JOB_ID"
     shell_host = "${SLURMD_NODENAME:-$HOSTNAME}"
     passes_environment = True
     can_exclude_hosts = True
     drmaa_arrays = True
+
+    # Those of the last `status`. `find` has only a script to go by, and searches them too.
+    _clusters: frozenset[str] = frozenset()
+    # Where the last request was to go. `queues` lists what is on offer there.
+    _destination = ""
 
     def detect(self, environ: Mapping[str, str], run: Run) -> Evidence:
         sbatch = shutil.which("sbatch", path=environ.get("PATH"))
@@ -188,17 +212,20 @@ class Slurm(Backend):
         cpus = positive(environ.get("SLURM_CPUS_ON_NODE"))
         if hosts and counts and host in hosts:
             cpus = counts[hosts.index(host)]
-        gpu_ids = visible_gpus(environ)
-        gpus = natural(environ.get("SLURM_GPUS_ON_NODE"))
         start, end = (positive(environ.get(f"SLURM_JOB_{edge}_TIME")) for edge in ("START", "END"))
         # The batch script has SLURM_PROCID and SLURM_NTASKS too, though nothing launched it.
         step_size = positive(environ.get("SLURM_STEP_NUM_TASKS"))
         step_hosts = expand_hosts(environ.get("SLURM_STEP_NODELIST", ""))
         if step_hosts and hosts and not set(step_hosts) <= set(hosts):
             step_size = step_hosts = None  # The step is that of the job that submitted this one.
+        if step_size and (inherited := _terminal_variables(environ)) is not None:
+            step_size = None
+            environ = {name: value for name, value in environ.items() if name not in inherited}
+        cluster = environ.get("SLURM_CLUSTER_NAME", "") if environ.get(_ELSEWHERE) else ""
+        gpus = natural(environ.get("SLURM_GPUS_ON_NODE"))
         info = JobInfo(
             backend=self.name,
-            job_id=str(number) if index is None else f"{array}_{index}",
+            job_id=_on(cluster, str(number) if index is None else f"{array}_{index}"),
             array_index=index,
             name=environ.get("SLURM_JOB_NAME") or None,
             queue=environ.get("SLURM_JOB_PARTITION") or None,
@@ -206,15 +233,24 @@ class Slurm(Backend):
             hosts=hosts,
             cpus=cpus,
             cpus_per_host=counts,
-            memory=_granted_memory(environ, cpus),
-            gpus=len(gpu_ids) if gpus is None and gpu_ids is not None else gpus,
-            gpu_ids=gpu_ids,
+            memory=_granted_memory(environ, cpus, gpus),
+            gpus=gpus,
             walltime=end - start if start and end and end > start else None,
             submit_dir=environ.get("SLURM_SUBMIT_DIR") or None,
             scratch=environ.get("SLURM_TMPDIR") or environ.get("TMPDIR") or None,
             main_address=step_hosts[0] if step_hosts else None,
         )
-        return with_ranks(info, environ, (natural(environ.get("SLURM_PROCID")), step_size))
+        return complete_job_info(info, environ, (natural(environ.get("SLURM_PROCID")), step_size))
+
+    def checked_job_info(self, environ: Mapping[str, str], run: Run) -> JobInfo | None:
+        # A plain job keeps the array variables of the element that submitted it.
+        number, array = environ.get("SLURM_JOB_ID"), environ.get("SLURM_ARRAY_JOB_ID")
+        if number and array and number not in (array, environ.get(_OURS)):
+            squeue = [*_THIS_CLUSTER, *_unfiltered("squeue")]
+            listed = run([*squeue, "-h", "--states=all", "-j", number, "-o", "%i"])
+            if number in listed.stdout.split():
+                environ = {k: v for k, v in environ.items() if not k.startswith("SLURM_ARRAY_")}
+        return self.job_info(environ)
 
     def job_likelihood(self, environ: Mapping[str, str]) -> int:
         task = positive(environ.get("SLURM_TASK_PID"))
@@ -234,12 +270,7 @@ class Slurm(Backend):
         return "".join(c if c.isprintable() else "_" for c in name)[:200] or "j"
 
     def resolve(self, request: JobRequest, run: Run) -> JobRequest:
-        cluster = os.environ.get("SBATCH_CLUSTERS")
-        if cluster and cluster != os.environ.get("SLURM_CLUSTERS"):
-            raise ConfigError(
-                f"SBATCH_CLUSTERS sends jobs to {cluster}, where squeue and scancel would not "
-                "look for them. Set SLURM_CLUSTERS instead."
-            )
+        self._destination = _other_clusters(request)
         if "gres" not in self._options(request):
             return request
         version = re.search(r"\d+\.\d+", run(["sbatch", "--version"]).stdout)
@@ -258,72 +289,99 @@ class Slurm(Backend):
             options["array"] = f"1-{request.count}"
         ours = _spell(_without_clashes(options, _read_native(request.native)))
         last = _spell(_both_exclusions(request))
-        return ["sbatch", "--parsable", *ours, *request.native, *last, request.script]
+        marked = ["/usr/bin/env", f"{_ELSEWHERE}=1"] if _other_clusters(request) else []
+        return [*marked, "sbatch", "--parsable", *ours, *request.native, *last, request.script]
 
     def submitted_ids(self, request: JobRequest, output: Output) -> list[str]:
-        numbers = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", output.stdout, re.M)
-        if output.status or not numbers:
+        found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?\s*$", output.stdout, re.M)
+        if output.status or not found:
             raise _REFUSALS.from_output(output)
+        (number, chosen), asked = found[-1], _other_clusters(request)
+        cluster = asked and (chosen or asked)
         if request.count == 1:
-            return [numbers[-1]]
-        return [f"{numbers[-1]}_{index}" for index in range(1, request.count + 1)]
+            return [_on(cluster, number)]
+        return [_on(cluster, f"{number}_{index}") for index in range(1, request.count + 1)]
+
+    def limit_can_clear(self, request: JobRequest, refusal: str, run: Run) -> bool:
+        if not re.search("job submit limit", refusal) or re.search("Grp|PerAccount", refusal):
+            return True  # Other users' jobs count too.
+        account = ""
+        if "AssocMax" in refusal:
+            question = ["sacctmgr", "-nP", "show", "user", user_name(), "format=DefaultAccount"]
+            account = (
+                self._options(request).get("account")
+                or os.environ.get("SBATCH_ACCOUNT")
+                or run(question).stdout.strip()
+            )
+        return any(
+            state not in _FINISHED and account.lower() in ("", paying.lower())
+            for state, paying in _queue(run, _other_clusters(request), "%T", "%a").values()
+        )
 
     def status(self, ids: Sequence[str], run: Run) -> dict[str, JobStatus]:
-        if not ids:
-            return {}
-        listed = {job: _status(*fields) for job, fields in _queue(run, "%T", "%r").items()}
-        return {job: listed[job] for job in ids if job in listed}
+        self._clusters = frozenset(_by_cluster(ids))
+        listed: dict[str, list[str]] = {}
+        for cluster in _by_cluster(ids):
+            listed |= _queue(run, cluster, "%T", "%P", "%r")
+        return {job: _status(*listed[job]) for job in ids if job in listed}
 
     def cancel(self, ids: Sequence[str], run: Run) -> None:
-        for group in in_groups(ids):
-            output = run([*_unfiltered("scancel"), *group])
-            ended = "Invalid job id specified|already completing or completed"
-            if output.status and not only_says(output.text, ended):
-                raise unavailable("scancel", output)
+        for cluster, jobs in _by_cluster(ids).items():
+            for group in in_groups(jobs):
+                checked("scancel", run([*_unfiltered("scancel", cluster), *group]), _ENDED)
 
     def find(self, request: JobRequest, run: Run) -> list[str]:
         tag = script_tag(request.script)
         return [
             job
-            for job, (state, comment, command) in _queue(run, "%T", "%k", "%o").items()
-            if (comment == tag or command == request.script)
-            and _status(state, "").state in ("pending", "running", "unknown")
+            for cluster in sorted({_other_clusters(request), *self._clusters})
+            for job, (state, comment, command) in _queue(run, cluster, "%T", "%k", "%o").items()
+            if (comment == tag or command == request.script) and state not in _FINISHED
         ]
 
     def time_limit(self, job_id: str, run: Run) -> int | None:
-        output = run([*_unfiltered("squeue"), "-h", "--states=all", "-j", job_id, "-o", "%l"])
-        limit = output.stdout.strip().partition("\n")[0]
+        job, _, cluster = job_id.partition("@")
+        output = run([*_unfiltered("squeue", cluster), "-h", "--states=all", "-j", job, "-o", "%l"])
+        limit = output.stdout.strip().rpartition("\n")[2]
         seconds = read_clock(limit)
         if output.status or (seconds is None and limit not in ("UNLIMITED", "NOT_SET")):
             raise unavailable("squeue", output)
         return seconds
 
     def queues(self, run: Run) -> list[str]:
-        output = run(["sinfo", "-h", "-o", "%R"])
-        if output.status:
-            raise unavailable("sinfo", output)
+        where = [f"--clusters={self._destination}"] if self._destination else []
+        output = checked("sinfo", run(["sinfo", *where, "-h", "-o", "%R"]))
         return list(dict.fromkeys(output.stdout.split()))
 
     def node_command(self, node: Node, environ: Mapping[str, str], run: Run) -> list[str]:
         unset = [f"-uSLURM_{name}" for name in _STEP_DEFAULTS]
         return [
             # As a variable, since releases before 20.11 overlap anyway and refuse --overlap.
-            *("/usr/bin/env", *unset, "SLURM_OVERLAP=1", "srun", "--nodes=1", "--ntasks=1"),
+            *(*_THIS_CLUSTER, *unset, "SLURM_OVERLAP=1", "srun", "--nodes=1", "--ntasks=1"),
             *(f"--nodelist={node.host}", f"--cpus-per-task={node.cpus}", "--mem=0"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--job-name=drmaapool"),
+            *_step_gpus(node.gpus, environ),
         ]
+
+    def gpus_per_host(self, environ: Mapping[str, str], run: Run) -> dict[str, int]:
+        number = environ.get("SLURM_JOB_ID", "0")
+        listed = run([*_THIS_CLUSTER, "scontrol", "--details", "show", "job", number]).stdout
+        # An array's own number lists all of its elements.
+        details = f"\n{listed}".partition(f"\nJobId={number} ")[2].partition("\nJobId=")[0]
+        return {
+            host: sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?![^(,])", granted)))
+            for hosts, granted in re.findall(r"^\s+Nodes=(\S+) .*GRES=(\S*)", details, re.M)
+            for host in expand_hosts(hosts) or ()
+        }
 
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         return "slurm" in f"{drms_info} {implementation}".lower()
 
     def library_paths(self, environ: Mapping[str, str]) -> list[str]:
-        folders = ["/usr/lib/slurm-drmaa/lib", "/usr/local/lib", "/usr/lib64", "/opt/slurm*/lib"]
-        if sbatch := shutil.which("sbatch", path=environ.get("PATH")):
-            folders.append(os.path.dirname(os.path.dirname(os.path.realpath(sbatch))) + "/lib*")
-        return [f"{folder}/libdrmaa.so*" for folder in folders]
+        return psnc_library_paths("slurm", "sbatch", environ)
 
     def native_specification(self, request: JobRequest) -> str | None:
-        if any(name.startswith("SBATCH_") for name in os.environ):
+        if any(name.startswith(("SBATCH_", "SLURM_CLUSTERS")) for name in os.environ):
             return None  # These are the user's defaults, and only sbatch reads them.
         options = self._options(request)
         if not is_shell_safe(request.script):
@@ -360,8 +418,11 @@ class Slurm(Backend):
             "partition": request.queue,
             "account": request.account,
             "exclude": ",".join(request.exclude_hosts) or None,
+            "exclusive": "" if request.whole_node else None,
         }
-        if request.memory and per_node:
+        if request.memory == 0:
+            options["mem"] = "0"
+        elif request.memory and per_node:
             options["mem"] = mebibytes(request.memory * per_node)
         elif request.memory:
             options["mem-per-cpu"] = mebibytes(divide_up(request.memory, request.cpus or 1))
@@ -386,7 +447,9 @@ def _read_native(native: Sequence[str]) -> dict[str, str]:
             name, _, value = flag[2:].partition("=")
         else:
             name, value = _LONG_NAMES.get(flag[:2], flag[:2]), flag[2:]
-        options[name] = " ".join(filter(None, (value, *values)))
+        options["clusters" if name == "cluster" else name] = " ".join(
+            filter(None, (value, *values))
+        )
     return options
 
 
@@ -402,7 +465,7 @@ def _without_clashes(ours: Mapping[str, str], native: Mapping[str, str]) -> dict
     return {
         name: value
         for name, value in ours.items()
-        if native.keys().isdisjoint((name, *_RIVALS.get(name, ())))
+        if native.keys().isdisjoint((name, *_OVERRIDDEN_BY.get(name, ())))
     }
 
 
@@ -410,49 +473,100 @@ def _spell(options: Mapping[str, str]) -> list[str]:
     return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
 
 
-def _unfiltered(command: str) -> list[str]:
+def _step_gpus(count: int | None, environ: Mapping[str, str]) -> list[str]:
+    """Ask for a node's GPUs. A step would inherit the job's request, for a task or all nodes."""
+    if count is None or not any(name.startswith("SLURM_GPUS") for name in environ):
+        return []
+    return [f"--gpus={count}" if count else "--gres=none"]
+
+
+def _other_clusters(request: JobRequest) -> str:
+    """The clusters that a job may go to, unless squeue and scancel look just there anyway."""
+    usual = os.environ.get("SLURM_CLUSTERS", "")
+    named = _read_native(request.native).get("clusters") or os.environ.get("SBATCH_CLUSTERS")
+    return named or (usual if "," in usual or usual == "all" else "")
+
+
+def _on(cluster: str, job: str) -> str:
+    """A job's id. Clusters number their jobs separately."""
+    return f"{job}@{cluster}" if cluster else job
+
+
+def _by_cluster(ids: Sequence[str]) -> dict[str, list[str]]:
+    jobs: dict[str, list[str]] = {}
+    for job, _, cluster in (job_id.partition("@") for job_id in ids):
+        jobs.setdefault(cluster, []).append(job)
+    return jobs
+
+
+def _unfiltered(command: str, clusters: str = "") -> list[str]:
     unset = [f"-u{command.upper()}_{name}" for name in _FILTERS[command]]
-    return ["/usr/bin/env", *unset, command]
+    return ["/usr/bin/env", *unset, command, *([f"--clusters={clusters}"] if clusters else [])]
 
 
-def _queue(run: Run, *fields: str) -> dict[str, list[str]]:
-    """The given fields of each of this user's jobs."""
+def _queue(run: Run, clusters: str, *fields: str) -> dict[str, list[str]]:
+    """The given fields of each of this user's jobs, on the usual cluster or on those named."""
     output = run(
         [
-            *_unfiltered("squeue"),
+            *_unfiltered("squeue", clusters),
             *("--all", "--array", "--states=all", f"--user={os.getuid()}"),
             "--format=" + "|".join(("%i", *fields)),
         ]
     )
     # The header tells an empty queue from a command that printed nothing.
-    _, header, table = output.stdout.partition("JOBID|")
+    header = re.search(r"(CLUSTER: \S+\n)?JOBID\|", output.stdout)
     if output.status or not header:
         raise unavailable("squeue", output)
-    jobs = {}
-    for line in table.splitlines()[1:]:
+    jobs, cluster = {}, clusters
+    for line in filter(None, output.stdout[header.start() :].splitlines()):
         job, *values = line.split("|", len(fields))
-        if len(values) != len(fields) or not job[:1].isdigit():
+        if line.startswith("CLUSTER: "):
+            cluster = clusters and line.split()[1]
+        elif len(values) == len(fields) and job[:1].isdigit():
+            for element in expand_hosts(re.sub(r"%\d+", "", job)) or (job,):
+                jobs[_on(cluster, element)] = values
+        elif job != "JOBID":
             raise unavailable("squeue", output)
-        for element in expand_hosts(re.sub(r"%\d+", "", job)) or (job,):
-            jobs[element] = values
     return jobs
 
 
-def _status(state: str, reason: str) -> JobStatus:
+def _status(state: str, partitions: str, reason: str) -> JobStatus:
     status = _STATES.get(state, JobStatus("unknown"))
     reason = "" if reason == "None" else reason
     if status.state == "pending":
-        return replace(status, reason=reason, hopeless=bool(_HOPELESS.fullmatch(reason)))
+        if re.search("requeued.held", reason):  # Its launch failed, and nothing will release it.
+            return JobStatus("failed", reason, ended_by="node")
+        refused = "," not in partitions and _HOPELESS_IN_PARTITION.fullmatch(reason)
+        return replace(status, reason=reason, hopeless=bool(refused or _HOPELESS.fullmatch(reason)))
     if state in ("RUNNING", "COMPLETED"):
         return status
     return replace(status, reason=f"{state} ({reason})" if reason else state)
 
 
-def _granted_memory(environ: Mapping[str, str], cpus: int | None) -> int | None:
-    if per_node := positive(environ.get("SLURM_MEM_PER_NODE")):
-        return per_node * MEBIBYTE
-    per_cpu = positive(environ.get("SLURM_MEM_PER_CPU"))
-    return per_cpu * cpus * MEBIBYTE if per_cpu and cpus else None
+def _terminal_variables(environ: Mapping[str, str]) -> set[str] | None:
+    """Under the shell of ``srun --pty``, the launcher's variables that came from it; else ``None``.
+
+    Only task 0 has the terminal, so what is typed there runs once.
+    """
+    task = positive(environ.get("SLURM_TASK_PID"))
+    if "SLURM_PTY_PORT" not in environ or task in (None, os.getpid()):
+        return None
+    try:
+        if not os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/"):
+            return None
+        with open(f"/proc/{task}/environ", "rb") as file:
+            shell = set(os.fsdecode(file.read()).split("\0"))
+    except OSError:
+        return None
+    names = set(filter(is_launcher_variable, environ))
+    return names if all(f"{name}={environ[name]}" in shell for name in names) else set()
+
+
+def _granted_memory(environ: Mapping[str, str], cpus: int | None, gpus: int | None) -> int | None:
+    for unit, count in (("NODE", 1), ("CPU", cpus), ("GPU", gpus)):
+        if count and (each := positive(environ.get(f"SLURM_MEM_PER_{unit}"))):
+            return each * count * MEBIBYTE
+    return None
 
 
 _MOST_HOSTS = 1_000_000

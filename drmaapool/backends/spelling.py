@@ -6,6 +6,7 @@ import os
 import pwd
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from drmaapool.backends.values import JobRequest
 from drmaapool.errors import ConfigError
@@ -46,15 +47,33 @@ def ranks_per_node(request: JobRequest) -> int | None:
 
 def total_ranks(request: JobRequest) -> int:
     """How many ranks a job has room for, when every node is granted the same."""
+    count, each = layout(request)
+    return count * each
+
+
+def layout(request: JobRequest) -> tuple[int, int]:
+    """How many equal parts a job has, each within one node, and the ranks in each."""
     per_node = ranks_per_node(request)
-    return per_node * (request.nodes or 1) if per_node else request.ranks or 1
+    return (request.nodes or 1, per_node) if per_node else (request.ranks or 1, 1)
 
 
-def group_options(native: Sequence[str], reserved: str) -> list[Option]:
-    """Group the user's words by flag, and refuse an option that ``reserved`` matches whole."""
+def with_address_space(request: JobRequest) -> JobRequest:
+    """The request for a site whose limit on memory counts what is only reserved."""
+    if not request.memory:
+        return request
+    return replace(request, memory=request.memory + request.address_space, address_space=0)
+
+
+def group_options(native: Sequence[str], reserved: str, joined: str = "") -> list[Option]:
+    """Group the user's words by flag, and refuse an option that ``reserved`` matches whole.
+
+    A word that begins as ``joined`` does is a one-letter flag and its value, as in ``-lmem=1gb``.
+    """
     options: list[Option] = []
     for word in native:
-        if re.match(r"-\D", word):
+        if joined and re.match(joined, word):
+            options.append((word[:2], word[2:]))
+        elif re.match(r"-\D", word):
             options.append((word,))
         elif options:
             options[-1] += (word,)

@@ -8,16 +8,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from drmaapool.backends.pbs_family import PbsFamily, fill_chunks, is_torque_job, size
-from drmaapool.backends.spelling import ranks_per_node
+from drmaapool.backends.pbs_family import (
+    PbsFamily,
+    fill_chunks,
+    is_torque_job,
+    node_file_counts,
+    size,
+)
+from drmaapool.backends.spelling import divide_up, layout
 from drmaapool.backends.values import JobInfo, JobRequest, JobStatus
 from drmaapool.backends.variables import (
-    file_likelihood,
+    complete_job_info,
     file_lines,
     positive,
-    tally,
     this_host,
-    with_ranks,
 )
 from drmaapool.errors import ConfigError
 
@@ -31,6 +35,7 @@ class Torque(PbsFamily):
     _kind = "torque"
     _array_flag = "-t"
     _arrays_must_rerun = False
+    _exclusive_flag = "-n"
     _exit_causes = MappingProxyType(
         {
             -10: JobStatus("failed", "memory limit exceeded (exit status -10)", ended_by="memory"),
@@ -42,23 +47,19 @@ class Torque(PbsFamily):
         info = self._common_info(environ)
         if info is None or not is_torque_job(environ):
             return None
-        slots = tally((host, 1) for host in file_lines(environ.get("PBS_NODEFILE")))
+        slots = node_file_counts(environ)
         host = this_host(slots, environ)
         alone = environ.get("PBS_NUM_NODES") == "1"
-        if info.gpu_ids is None and (gpu_ids := _gpus_on(host, environ.get("PBS_GPUFILE"))):
-            info = replace(info, gpus=len(gpu_ids), gpu_ids=gpu_ids)
         info = replace(
             info,
             host=host,
             hosts=tuple(slots) or None,
             cpus=slots.get(host or "", positive(environ.get("PBS_NP")) if alone else None),
             cpus_per_host=tuple(slots.values()) or None,
+            gpu_ids=_gpus_on(host, environ.get("PBS_GPUFILE")) or None,
             walltime=positive(environ.get("PBS_WALLTIME")),
         )
-        return with_ranks(info, environ)
-
-    def job_likelihood(self, environ: Mapping[str, str]) -> int:
-        return file_likelihood(environ.get("PBS_NODEFILE"))
+        return complete_job_info(info, environ)
 
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         # PSNC's library calls its implementation "PBS Pro" whichever system it was built for.
@@ -73,9 +74,7 @@ class Torque(PbsFamily):
                 "native= holds PBS's `-l select=`. Torque accepts it and then grants one CPU. "
                 "Use cpus=, or `-l nodes=1:ppn=N`."
             )
-        per_node = ranks_per_node(request)
-        nodes = (request.nodes or 1) if per_node else request.ranks or 1
-        per_node = per_node or 1
+        nodes, per_node = layout(request)
         amounts = {}
         if request.cpus or per_node > 1:
             amounts["ppn"] = str((request.cpus or 1) * per_node)
@@ -89,8 +88,10 @@ class Torque(PbsFamily):
             resources["nodes"] = fill_chunks(native.get("nodes", str(nodes)), amounts)
         memory = request.options.get("memory_resource", "mem")
         if request.memory and native.keys().isdisjoint((memory, "mem", "pmem")):
-            per_process = memory in ("pmem", "pvmem")
-            resources[memory] = size(request.memory * (1 if per_process else nodes * per_node))
+            if memory in ("pmem", "pvmem"):  # These are granted once for each CPU.
+                resources[memory] = size(divide_up(request.memory, request.cpus or 1))
+            else:
+                resources[memory] = size(request.memory * nodes * per_node)
         if request.disk and (disk := request.options.get("disk_resource")):
             resources.setdefault(disk, size(request.disk))
         return resources

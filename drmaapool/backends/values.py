@@ -104,6 +104,10 @@ class JobRequest:
         native: The user's own submit options, as words. They replace those that clash.
         options: The user's ``backend_options``.
         shares: Inside an allocation, the places that the jobs may take.
+        whole_node: Whether each job is to have a node to itself. The amounts are then the least
+            that will do, and a ``memory`` of 0 asks for all that the node has.
+        address_space: Bytes that the job reserves and does not use. They are added to ``memory``
+            only where that limits address space.
     """
 
     name: str
@@ -122,6 +126,8 @@ class JobRequest:
     native: tuple[str, ...] = ()
     options: Mapping[str, str] = field(default_factory=dict)
     shares: tuple[Share, ...] = ()
+    whole_node: bool = False
+    address_space: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class JobStatus:
     Attributes:
         state: Its state. One that we have never seen is ``"unknown"``.
         reason: Why it waits or how it ended, in the batch system's words.
-        hopeless: Whether it waits for something that will never come.
+        hopeless: Whether it is pending and can never start.
         ended_by: What ended it, where the batch system says.
     """
 

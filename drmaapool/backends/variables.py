@@ -12,6 +12,11 @@ from drmaapool.backends.values import JobInfo
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 """Where an MPI launcher, or a batch system's in its place, tells a process its rank."""
 
+# The first that is set names a process's GPUs.
+_GPU_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
+)
+
 # Each launcher's variables for the rank and the number of ranks.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),  # torchrun, which may itself be started by any of the others
@@ -52,7 +57,7 @@ def file_lines(path: str | None) -> list[str]:
 
 
 def tally(slots: Iterable[tuple[str, int | None]]) -> dict[str, int]:
-    """Add up each host's slots, in order of appearance. One bad count spoils them all."""
+    """Add up each host's slots, in order of appearance. Empty if any count is missing."""
     total: dict[str, int] = {}
     for host, count in slots:
         if count is None:
@@ -73,43 +78,48 @@ def this_host(hosts: Iterable[str], environ: Mapping[str, str]) -> str | None:
 
 
 def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...] | None:
-    """The devices in ``CUDA_VISIBLE_DEVICES``, which CUDA reads up to the first invalid one."""
-    text = environ.get("CUDA_VISIBLE_DEVICES", environ.get("ROCR_VISIBLE_DEVICES"))
+    """The devices that NVIDIA's, AMD's or Intel's variable lists, up to the first invalid one."""
+    text = next((environ[name] for name in _GPU_VARIABLES if name in environ), None)
     if text is None:
         return None
     devices = []
     for device in text.split(","):
-        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", device.strip()):
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+)?|(GPU|MIG)-\S+", device.strip()):
             break
         devices.append(device.strip())
     return tuple(devices)
 
 
+def gpu_variables(devices: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that confine a process to some of the `visible_gpus` of ``environ``."""
+    cuda, hip, rocr, level_zero = _GPU_VARIABLES
+    # AMD's runtime reads CUDA's variable too, so these two serve all three makes.
+    names = [name for name in _GPU_VARIABLES if name in environ] or [cuda, level_zero]
+    if rocr in names and (cuda in names or hip in names):
+        names.remove(rocr)  # The others count within its list, which must then stay whole.
+    if "GPU_DEVICE_ORDINAL" in environ and rocr not in names:
+        names.append("GPU_DEVICE_ORDINAL")  # AMD's OpenCL reads this one in place of HIP's.
+    return dict.fromkeys(names, ",".join(devices))
+
+
 def file_likelihood(path: str | None) -> int:
-    """Judge a job by a file that exists only on its nodes, and only while it runs."""
+    """A `job_likelihood` from a file that exists only on a job's nodes while it runs."""
     if not path:
         return 0
     return 1 if os.path.exists(path) else -1
 
 
-def is_ancestor(pid: int | None) -> bool:
-    """Whether this process is ``pid`` or descends from it."""
-    current = os.getpid()
-    while pid and current > 1:
-        if current == pid:
-            return True
-        try:
-            with open(f"/proc/{current}/stat", "rb") as file:
-                current = int(file.read().rpartition(b")")[2].split()[1])
-        except (OSError, ValueError, IndexError):
-            break
-    return False
-
-
-def with_ranks(
+def complete_job_info(
     info: JobInfo, environ: Mapping[str, str], own: tuple[int | None, int | None] = (None, None)
 ) -> JobInfo:
-    """Add the rank facts: a launcher's, else the batch system's ``own`` rank and size."""
+    """Add what is read alike on every system: the visible GPUs, the rank and the main address.
+
+    A launcher's rank and size come before the batch system's ``own``.
+    """
+    gpu_ids = visible_gpus(environ)
+    gpu_ids = info.gpu_ids if gpu_ids is None else gpu_ids
+    if gpu_ids is not None:
+        info = replace(info, gpu_ids=gpu_ids, gpus=len(gpu_ids) if info.gpus is None else info.gpus)
     launchers = [(natural(environ.get(r)), positive(environ.get(s))) for r, s in _LAUNCHERS]
     for rank, size in (*launchers, own):
         if rank is not None and size is not None and rank < size:

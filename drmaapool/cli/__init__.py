@@ -16,7 +16,7 @@ from drmaapool import __version__
 from drmaapool.cli.flags import Parser
 from drmaapool.errors import ConfigError, Error
 
-_COMMANDS = ("doctor", "map", "run", "cluster", "jobs", "clean")
+_COMMANDS = ("doctor", "sync", "map", "run", "cluster", "jobs", "logs", "steer", "report", "clean")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

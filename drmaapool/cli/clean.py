@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import os
+import contextlib
 import sys
 
 from drmaapool.backends import Unavailable
-from drmaapool.cli.flags import Subparsers, add_option_flags, options_from
+from drmaapool.cli.flags import PLACE_OPTIONS, Subparsers, add_option_flags
+from drmaapool.config.options import Options
+from drmaapool.config.site_options import options_of_sites
 from drmaapool.errors import ConfigError
-from drmaapool.options import load_options
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -20,59 +21,75 @@ def add_parser(subparsers: Subparsers) -> None:
         "and is dead. All other jobs are left alone.",
     )
     parser.add_argument("-n", "--dry-run", action="store_true", help="Only say what would go.")
-    add_option_flags(parser, ["shared_dir", "profile"])
+    add_option_flags(parser, [*PLACE_OPTIONS, "sites"])
     parser.set_defaults(func=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from drmaapool.cli.pools import Queue, find_pools
+    from drmaapool.cli.places import Place, at_each_site, options_of
+
+    def clean(options: Options) -> int:
+        with contextlib.closing(Place(options)) as place:
+            return place.call(_clean, args.dry_run)
+
+    options = options_of(args)
+    elsewhere = {
+        name: site
+        for name, site in options_of_sites(options).items()
+        if site.ssh or site.shared_dir != options.shared_dir
+    }
+    return max(clean(options), at_each_site(elsewhere, clean))
+
+
+def _clean(options: Options, dry_run: bool) -> int:
+    from drmaapool.cli.pools import PoolJobs, find_pools
     from drmaapool.submit.record import remove_folders
 
-    shared_dir = load_options(options_from(args), for_pool=True).shared_dir
+    shared_dir = options.shared_dir
     pools = find_pools(shared_dir)
     for pool in pools:
-        if pool.life == "unknown":
+        if pool.driver_state == "unknown":
             print(
                 f"{pool.name}: left alone, since its driver cannot be seen from here. "
                 f"Run `drmaapool clean` where it was started, on {pool.record['driver']['host']}."
             )
-    abandoned = [pool for pool in pools if pool.life == "dead"]
+    abandoned = [pool for pool in pools if pool.driver_state == "dead"]
     if not abandoned:
         print("No pool here is abandoned.")
-    queue = Queue()
+    pool_jobs = PoolJobs()
     status = 0
     for pool in abandoned:
         try:
-            ids = list(queue.jobs(pool))
-            if not args.dry_run:
-                queue.cancel(pool, ids)
+            ids = list(pool_jobs.jobs(pool))
+            if not dry_run:
+                pool_jobs.cancel(pool, ids)
                 remove_folders(pool.folder, pool.record["discard"])
         except (Unavailable, ConfigError) as error:
             print(f"{pool.name}: not cleaned, so try again later. {error}", file=sys.stderr)
             status = 1
             continue
-        cancel, remove = ("would cancel", "remove") if args.dry_run else ("cancelled", "removed")
+        cancel, remove = ("would cancel", "remove") if dry_run else ("cancelled", "removed")
         print(f"{pool.name}: {cancel} {' '.join(ids) or 'no job'}, and {remove} its files.")
-    return max(status, _clean_runs(shared_dir, args.dry_run))
+    return max(status, _clean_runs(shared_dir, dry_run))
 
 
 def _clean_runs(shared_dir: str, dry_run: bool) -> int:
     """Remove the private folders of `drmaapool run` jobs that were cancelled or killed."""
-    from drmaapool.driver.errand import find_errands
-    from drmaapool.driver.follow import is_abandoned
+    from drmaapool.run.follow import is_abandoned
+    from drmaapool.run.script_run import find_script_runs
 
     status = 0
-    for errand in find_errands(shared_dir):
-        name = os.path.basename(errand.folder)
+    for script_run in find_script_runs(shared_dir):
+        name = script_run.name
         try:
-            if not is_abandoned(errand):
+            if not is_abandoned(script_run):
                 continue
         except (Unavailable, OSError) as error:
             print(f"{name}: not cleaned, so try again later. {error}", file=sys.stderr)
             status = 1
             continue
         if not dry_run:
-            errand.tidy()
+            script_run.remove_folder()
         remove = "would remove" if dry_run else "removed"
         print(f"{name}: its job has ended; {remove} its private folder.")
     return status

@@ -7,17 +7,17 @@ import contextlib
 import os
 import signal
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import drmaapool
 from drmaapool.cli.flags import CLUSTER_OPTIONS, Subparsers, add_option_flags, options_from
 from drmaapool.errors import ConfigError
-from drmaapool.parsers import parse_count, parse_count_or_zero
+from drmaapool.units import parse_count, parse_count_or_zero
 
 if TYPE_CHECKING:
     from drmaapool import Cluster
 
-_LOOK_EVERY = 0.5
+_POLL_SECONDS = 0.5
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -47,14 +47,12 @@ def run(args: argparse.Namespace) -> int:
     if most is not None and most < least:
         raise ConfigError(f"--max-workers {most} is less than --workers {least}.")
     options = options_from(args)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
+    _handle(signal.default_int_handler, signal.SIGTERM, signal.SIGHUP)
     path = os.path.abspath(os.path.expanduser(args.connection_file))
     with contextlib.suppress(KeyboardInterrupt), drmaapool.Cluster(least, **options) as cluster:
         if most is not None:
             cluster.adapt(minimum=least, maximum=most)
-        elif args.workers is None and not cluster.workers:  # An allocation has been filled.
+        elif args.workers is None and not cluster.workers:  # In an allocation it has some.
             cluster.scale(1)
         cluster.write_connection_file(path)
         print(f"Scheduler:  {cluster.scheduler_address}")
@@ -70,16 +68,19 @@ def _watch(cluster: Cluster) -> None:
     """Say what becomes of the jobs, until a signal comes. Raises if none can start."""
     # An interrupt in the middle of a call to dask would log a traceback.
     caught: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, frame: caught.append(number))
+    _handle(lambda number, _: caught.append(number), signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     shown = ""
     while not caught:
-        if (summary := cluster._fleet.summary()) != shown:
+        if (summary := cluster.status_report().summary) != shown:
             shown = summary
             print(time.strftime("%H:%M:%S"), summary, flush=True)
         with contextlib.suppress(TimeoutError):
             cluster.wait_for_workers(1, timeout=0.01)
-        time.sleep(_LOOK_EVERY)
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A second Ctrl-C cuts the closing short.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        time.sleep(_POLL_SECONDS)
+    _handle(signal.default_int_handler, signal.SIGINT)  # A second Ctrl-C cuts the closing short.
+
+
+def _handle(handler: Any, *numbers: int) -> None:
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, handler)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol
 
-from drmaapool.options import SPECS, Options
+from drmaapool.config.options import SPECS, Options
 
-Subparsers: TypeAlias = "argparse._SubParsersAction[Parser]"
-
-POOL_OPTIONS = tuple(SPECS)
+# No command has a use for `output`: `map` prints each item's output itself.
+POOL_OPTIONS = tuple(name for name in SPECS if name != "output")
 CLUSTER_OPTIONS = tuple(name for name, spec in SPECS.items() if not spec.pool_only)
+# Those that say where a user's pools are.
+PLACE_OPTIONS = ("shared_dir", "profile", "ssh", "python")
 
 # Keeps the options apart from a command's own arguments, whatever those are called.
 _PREFIX = "option:"
@@ -19,7 +20,7 @@ _SHORT = {"processes": "-P"}
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, which a later flag would make ambiguous, and errs briefly."""
+    """Takes no abbreviations, which a later flag would make ambiguous, and has short errors."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
@@ -49,6 +50,12 @@ class Parser(argparse.ArgumentParser):
         if message == "argument --native: expected one argument":
             message += ". Join a value that starts with a dash to the flag: --native=--exclusive"
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+class Subparsers(Protocol):
+    """What ``add_subparsers`` returns. argparse has no public name for its class."""
+
+    def add_parser(self, name: str, **settings: Any) -> Parser: ...
 
 
 def flag(name: str) -> str:

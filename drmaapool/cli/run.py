@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import sys
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.cli.flags import Subparsers, add_option_flags, options_from
 from drmaapool.errors import ConfigError, SubmitError
-from drmaapool.parsers import parse_count, parse_count_or_zero
+from drmaapool.units import parse_amount, parse_count_or_zero
 
 if TYPE_CHECKING:
     from drmaapool.backends import Backend, JobRequest
-    from drmaapool.options import Options
+    from drmaapool.config.options import Options
 
 _NEEDS = ("cpus", "memory", "gpus", "disk")
 _OPTIONS = (
     *_NEEDS,
     *("walltime", "queue", "account", "name", "backend", "via", "native", "backend_options"),
-    *("prologue", "env", "python", "log_dir", "shared_dir", "profile"),
+    *("prologue", "env", "python", "log_dir", "shared_dir", "profile", "ssh"),
 )
 
 
@@ -28,7 +30,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
         help="submit a Python script as a job",
-        usage="%(prog)s [FLAGS] SCRIPT [ARGS ...]",
+        usage="%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Submit a Python script as a job, and print the job's id and log. The flags "
         "are for that job, not for the pools that the script opens: what they call a worker is "
         "here the script, or with --nodes each node.",
@@ -42,6 +44,9 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.add_argument("--nodes", metavar="N", help='Nodes, for backend="allocation".')
     parser.add_argument(
+        "-m", dest="module", action="store_true", help="Run a module, as `python -m` does."
+    )
+    parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="What Python is to run."
     )
     add_option_flags(parser, _OPTIONS)
@@ -50,20 +55,31 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from drmaapool.backends import QueueFull, Unavailable, choose_backend
-    from drmaapool.driver.errand import Errand
-    from drmaapool.driver.follow import follow, look
-    from drmaapool.options import load_options
+    from drmaapool.config.options import load_options
+    from drmaapool.run.follow import follow, last_job_status
+    from drmaapool.run.script_run import ScriptRun
 
-    words = _script_and_arguments(args.words)
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    words = _module_and_arguments(words) if args.module else _script_and_arguments(words)
+    name = words[1] if args.module else os.path.basename(words[0])
     resubmit = parse_count_or_zero(args.resubmit, "--resubmit")
-    nodes = None if args.nodes is None else parse_count(args.nodes, "--nodes")
+    nodes = None if args.nodes is None else parse_amount(args.nodes, "--nodes")
     given = options_from(args)
     if given.get("backend") == "allocation":
         raise ConfigError(
             '--backend names the batch system that takes the job. Give backend="allocation" to '
             "the script's pool, or pass --env DRMAAPOOL_BACKEND=allocation."
         )
-    options = load_options({"name": os.path.basename(words[0]), **given}, for_pool=False)
+    options = load_options({"name": name, **given}, for_pool=False)
+    if options.ssh is not None:
+        raise ConfigError(
+            f"`ssh` is set ({options.sources['ssh']}), but `drmaapool run` needs the script and "
+            f"its files on the cluster. Run it on {options.ssh}, or run the script here with "
+            "python: its pools then reach the cluster over ssh."
+        )
+    # With any of these, the job may find modules that this process does not.
+    if args.module and not (options.python or options.prologue or options.env):
+        _check_module(name)
     # From the configuration, "allocation" is meant for the script's pools.
     backend = choose_backend(
         None if options.backend == "allocation" else options.backend, os.environ
@@ -71,29 +87,30 @@ def run(args: argparse.Namespace) -> int:
     request = _request(options, given, backend, nodes)
     if options.profile:
         options.env.setdefault("DRMAAPOOL_PROFILE", options.profile)
-    errand = Errand.prepare(words, options, backend, request, resubmit)
+    script_run = ScriptRun.prepare(words, options, backend, request, resubmit)
     try:
-        job_id = errand.submit([])
+        job_id = script_run.submit([])
     except BaseException as error:
-        errand.tidy()
+        script_run.remove_folder()
         with contextlib.suppress(OSError):
-            os.unlink(errand.log)
+            os.unlink(script_run.log)
         if isinstance(error, QueueFull | Unavailable):
-            raise SubmitError(f"{backend.name} takes no job just now: {error}") from None
+            raise SubmitError(
+                f"{backend.name} takes no job just now: {error}", cause="unavailable"
+            ) from None
         raise
-    look(errand, backend, [job_id])
-    print(f"job: {job_id}\nlog: {errand.log}", flush=True)
+    last_job_status(script_run, backend, [job_id])
+    print(f"job: {job_id}\nlog: {script_run.log}", flush=True)
     if not args.follow:
         return 0
     try:
-        return follow(errand, backend)
+        return follow(script_run, backend)
     except KeyboardInterrupt:
-        print(f"\ndrmaapool: job {errand.progress().jobs[-1]} goes on.", file=sys.stderr)
+        print(f"\ndrmaapool: job {script_run.state().jobs[-1]} goes on.", file=sys.stderr)
         raise
 
 
 def _script_and_arguments(words: list[str]) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise ConfigError("Name the script: drmaapool run [FLAGS] script.py [ARGS]")
     if not os.path.isfile(words[0]):
@@ -104,12 +121,37 @@ def _script_and_arguments(words: list[str]) -> list[str]:
     return [os.path.abspath(words[0]), *words[1:]]
 
 
+def _module_and_arguments(words: list[str]) -> list[str]:
+    if not words:
+        raise ConfigError("Name the module: drmaapool run [FLAGS] -m package.module [ARGS]")
+    if "/" in words[0] or "" in words[0].split(".") or words[0].endswith(".py"):
+        raise ConfigError(
+            f"-m takes a module's name, such as package.module, and not {words[0]!r}. "
+            "To run a file, leave out -m."
+        )
+    return ["-m", *words]
+
+
+def _check_module(name: str) -> None:
+    """Refuse a module that is certain to be missing. None of it is imported here."""
+    top = name.partition(".")[0]
+    if not (
+        top in sys.modules
+        or PathFinder.find_spec(top, [os.getcwd()])
+        or importlib.util.find_spec(top)
+    ):
+        raise ConfigError(
+            f"There is no module {top!r} in this folder or on Python's path. Run the command in "
+            "the folder that holds it, or install it."
+        )
+
+
 def _request(
     options: Options, given: dict[str, Any], backend: Backend, nodes: int | None
 ) -> JobRequest:
     from drmaapool.backends import JobRequest
 
-    # The configuration's amounts are one worker's, and say nothing of what a driver needs.
+    # Only the flags count: the configuration's amounts are for a worker, not for a driver.
     needs = {name: getattr(options, name) for name in _NEEDS if name in given}
     if "disk" in needs and not backend.can_request_disk(options.backend_options):
         raise ConfigError(

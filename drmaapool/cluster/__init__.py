@@ -1,1 +1,1 @@
-"""The jobs of a pool or cluster, and the dask scheduler that they join."""
+"""dask's scheduler, the relay, the network and TLS; `Cluster`."""

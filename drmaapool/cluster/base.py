@@ -1,7 +1,4 @@
-"""What a plain cluster and a pool's cluster share: a scheduler, its jobs, a start and an end.
-
-dask's cluster class is extended through private names. Only this module uses them.
-"""
+"""What a plain cluster and a pool's cluster share: a scheduler, its jobs, a start and an end."""
 
 from __future__ import annotations
 
@@ -9,10 +6,8 @@ import asyncio
 import atexit
 import contextlib
 import copy
-import importlib
 import os
-import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from dask.utils import parse_timedelta
@@ -24,16 +19,20 @@ from distributed.utils import Log, Logs
 from drmaapool.cluster import connection
 from drmaapool.cluster.amounts import job_of
 from drmaapool.cluster.dashboard import Dashboard
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.cluster.hub import Hub, Listener
-from drmaapool.cluster.job import Job
-from drmaapool.cluster.scheduler import hush, restore_dask_defaults, start_scheduler
-from drmaapool.cluster.waiting import QUIET_SECONDS, WaitTimeout
-from drmaapool.worker.spec import Contact
+from drmaapool.cluster.job_connections import JobConnections, Listener
+from drmaapool.cluster.scheduler import dask_log_filter, restore_dask_defaults, start_scheduler
+from drmaapool.cluster.waiting import WaitLog, WaitTimeout
+from drmaapool.display import HasPanel, StatusSource
+from drmaapool.jobs.job import Job
+from drmaapool.jobs.logs import read_log
+from drmaapool.jobs.manager import JobManager
+from drmaapool.jobs.spec import Contact
+from drmaapool.system.internals import DaskClusterInternals, forget_handlers
+from drmaapool.system.polling import wait_until_async
 
 
 class _OnClose(SchedulerPlugin):
-    """Hears of a scheduler that closes by itself: on a client's word, or its idle timeout."""
+    """Calls back when the scheduler closes, as at a client's request or its idle timeout."""
 
     name = "drmaapool"
 
@@ -44,19 +43,29 @@ class _OnClose(SchedulerPlugin):
         self._callback()
 
 
-class BaseCluster(DaskCluster):
-    """A dask cluster object over a fleet of jobs."""
+def client_of(cluster: DaskCluster) -> Client:
+    """The current client if it is this cluster's, and else a new one."""
+    with contextlib.suppress(ValueError):
+        current: Client = Client.current()
+        if current.cluster is cluster and current.status not in ("closing", "closed"):
+            return current
+    return Client(cluster, asynchronous=cluster.asynchronous)
+
+
+class BaseCluster(HasPanel, DaskClusterInternals, DaskCluster):
+    """A dask cluster object over a job manager."""
 
     scheduler: Scheduler
     security: Security
-    _fleet: Fleet
-    _hub: Hub
+    _manager: JobManager
+    _connections: JobConnections
+    _on_close: Callable[[], object] | None = None
     _contact: Contact
     _dashboard: Dashboard | None = None
 
     def __init__(
         self,
-        open_fleet: Callable[[], Fleet],
+        open_manager: Callable[[], JobManager],
         *,
         listener: Listener | None,
         scheduler_options: Mapping[str, Any],
@@ -64,21 +73,22 @@ class BaseCluster(DaskCluster):
         asynchronous: bool = False,
         loop: Any = None,
     ) -> None:
-        self._open = open_fleet
+        self._open = open_manager
         self._connection_files: set[str] = set()
         self._listener = listener
         self._scheduler_options = scheduler_options
         self._log_level = log_level
+        self._owns_loop = loop is None and not asynchronous
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         restore_dask_defaults()
         if not asynchronous:
-            self._adopt(open_fleet())
-        name = self._fleet.name if self._has_fleet else None
+            self._set_manager(open_manager())
+        name = self._manager.name if self._has_manager else None
         super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)
-        hush.add(log_level)
+        dask_log_filter.add(log_level)
         if not asynchronous:
-            self._loop_runner.start()
+            self._start_loop()
             atexit.register(self.close)
             try:
                 self.sync(self._ensure_started, asynchronous=False)
@@ -86,13 +96,13 @@ class BaseCluster(DaskCluster):
                 self.close()
                 raise
 
-    def _adopt(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def _set_manager(self, manager: JobManager) -> None:
+        self._manager = manager
 
     @property
-    def _has_fleet(self) -> bool:
+    def _has_manager(self) -> bool:
         """An asynchronous cluster has none until it is awaited."""
-        return hasattr(self, "_fleet")
+        return hasattr(self, "_manager")
 
     @property
     def dashboard_link(self) -> str:
@@ -108,20 +118,23 @@ class BaseCluster(DaskCluster):
         if self._dashboard:
             self._dashboard.link()  # The other process's client will show it.
 
-    def _require_running(self) -> None:
+    def _require_open(self) -> None:
         if self.status in (Status.closing, Status.closed):
             raise RuntimeError("The cluster is closed. Make a new one.")
+
+    def _require_running(self) -> None:
+        self._require_open()
         if self.status != Status.running:
             raise RuntimeError("The cluster has not started. Await it first.")
 
     def jobs(self) -> list[Job]:
         """Every job so far, in the order submitted, with its state and the reason for it."""
-        return self._fleet.jobs() if self._has_fleet else []
+        return self._manager.jobs() if self._has_manager else []
 
     def job_script(self) -> str:
         """The script that each job runs, headed by how it is submitted."""
         self._require_running()
-        return self._fleet.job_script()
+        return self._manager.job_script()
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait until so many workers have connected.
@@ -131,46 +144,44 @@ class BaseCluster(DaskCluster):
             WorkerStartError: The jobs keep ending before they connect.
             TimeoutError: ``timeout`` has passed. The message gives the queue's reason.
         """
-        return super().wait_for_workers(n_workers, timeout)
+        if not isinstance(n_workers, int) or n_workers < 1:
+            raise ValueError(f"`n_workers` must be a positive integer. Instead got {n_workers}.")
+        return self.sync(self._until_connected, n_workers, timeout)
 
-    async def _wait_for_workers(self, n_workers: int = 0, timeout: Any = None) -> None:
+    async def _until_connected(self, n_workers: int, timeout: Any) -> None:
         await self
-        began = time.monotonic()
-        seconds = parse_timedelta(timeout) if timeout else float("inf")
-        quiet, said = QUIET_SECONDS, ""
-        while (ready := self._ready_workers()) < n_workers:
-            with self._fleet.reading() as ledger:
-                demand = ledger.demands[self._fleet.shape]
-            if demand.error is not None:
-                raise copy.copy(demand.error)
+        log = WaitLog(self._manager.logs)
+
+        def connected() -> bool:
+            if self._ready_workers() >= n_workers:
+                return True
+            if error := self._manager.overview().error:
+                raise copy.copy(error)
             if self.status != Status.running:
                 raise RuntimeError("The cluster closed while waiting for workers.")
-            waited = time.monotonic() - began
-            if waited > seconds:
-                raise WaitTimeout(
-                    f"Only {ready} of {n_workers} workers had connected after {seconds:g} s; "
-                    f"{self._why_not(n_workers, demand.keep)}"
-                )
-            if waited > quiet:
-                quiet, why = waited + QUIET_SECONDS, self._why_not(n_workers, demand.keep)
-                if why != said:
-                    self._fleet.journal.warning(f"Waiting for {n_workers} workers; {why}")
-                said = why
-            await asyncio.sleep(min(0.2, 0.02 + waited / 200))
+            log.update(lambda: f"Waiting for {n_workers} workers; {self._why_waiting(n_workers)}")
+            return False
 
-    def _why_not(self, n_workers: int, jobs_asked: int) -> str:
-        text = self._fleet.summary()
+        seconds = parse_timedelta(timeout) if timeout else float("inf")
+        if not await wait_until_async(connected, seconds):
+            raise WaitTimeout(
+                f"Only {self._ready_workers()} of {n_workers} workers had connected after "
+                f"{seconds:g} s; {self._why_waiting(n_workers)}"
+            )
+
+    def _why_waiting(self, n_workers: int) -> str:
+        manager = self._manager
+        text = manager.summary()
         reasons = [job.reason for job in self.jobs() if job.state == "pending" and job.reason]
         if reasons and not text.endswith(")"):
             text += f" ({reasons[0]})"
-        asked = jobs_asked * self._fleet.blueprint.workers_per_job(self._fleet.shape)
+        asked = manager.overview().keep * manager.template.workers_per_job(manager.shape)
         if asked < n_workers:
             return f"{text}. Only {asked} are asked for: call `scale({n_workers})`."
         return f"{text}."
 
     def _ready_workers(self) -> int:
-        with self._fleet.reading() as ledger:
-            return sum(e.workers for e in ledger.open.values() if e.phase == "connected")
+        return self._manager.overview().workers
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
         """The driver's log, the scheduler's, and that of each job that has started, by its id.
@@ -181,53 +192,43 @@ class BaseCluster(DaskCluster):
             workers: Whether to include the jobs', or a list of the jobs or workers to include.
         """
         if self.status == Status.closed and not self.asynchronous:
-            return self._read_logs(cluster, self._scheduler_log(scheduler), self._logged(workers))
-        return super().get_logs(cluster, scheduler, workers)
+            return self._read_logs(cluster, scheduler, workers, self.scheduler.get_logs())
+        return self.sync(self._gather_logs, cluster, scheduler, workers)
 
-    async def _get_logs(
-        self, cluster: bool = True, scheduler: bool = True, workers: Any = True
-    ) -> Logs:
+    async def _gather_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
         await self
-        chosen = cluster, self._scheduler_log(scheduler), self._logged(workers)
-        return await asyncio.to_thread(self._read_logs, *chosen)
+        records = self.scheduler.get_logs()
+        return await asyncio.to_thread(self._read_logs, cluster, scheduler, workers, records)
 
-    def _scheduler_log(self, wanted: bool) -> str | None:
-        return "\n".join(line for _, line in self.scheduler.get_logs()[::-1]) if wanted else None
-
-    def _logged(self, workers: Any) -> list[str]:
-        """The jobs that have a log, of those that ``workers`` selects."""
+    def _read_logs(self, cluster: bool, scheduler: bool, workers: Any, records: Any) -> Logs:
+        """``records`` are the scheduler's, which only its loop may read while it runs."""
         jobs = [job.id for job in self.jobs() if job.started or job.host] if workers else []
-        if workers is True or not jobs:
-            return jobs
-        known = self.scheduler.workers
-        asked = [workers] if isinstance(workers, str) else workers
-        names = {str(known[each].name) if each in known else each for each in asked}
-        names |= {job_of(name, jobs) for name in names}
-        return [job for job in jobs if job in names]
+        if jobs and workers is not True:
+            chosen = {job_of(name, jobs) for name in self._worker_names(workers)}
+            jobs = [job for job in jobs if job in chosen]
+        path = self._manager.logs.job_log
+        texts = {"Cluster": read_log(path("driver"))} if cluster else {}
+        if scheduler:
+            texts["Scheduler"] = "\n".join(line for _, line in reversed(records))
+        texts |= {job: read_log(path(job)) for job in jobs}
+        return Logs({name: Log(text) for name, text in texts.items()})
 
-    def _read_logs(self, cluster: bool, scheduler: str | None, jobs: list[str]) -> Logs:
-        read = self._fleet.journal.read
-        texts = {"Cluster": read("driver") if cluster else None, "Scheduler": scheduler}
-        texts |= {job: read(job) for job in jobs}
-        return Logs({name: Log(text) for name, text in texts.items() if text is not None})
+    def _worker_names(self, workers: Iterable[str]) -> list[str]:
+        """The names of one or more workers, which may be given by address."""
+        known: Mapping[str, Any] = self.scheduler.workers if hasattr(self, "scheduler") else {}
+        given = [workers] if isinstance(workers, str) else workers
+        return [str(state.name if (state := known.get(each)) else each) for each in given]
 
     def get_client(self) -> Client:
         """A dask client for this cluster, with its keys."""
-        with contextlib.suppress(ValueError):
-            current: Client = Client.current()
-            if current.cluster is self and current.status not in ("closing", "closed"):
-                return current
-        return Client(self, asynchronous=self.asynchronous)
+        return client_of(self)
 
-    def _ipython_display_(self, **kwargs: Any) -> None:
-        importlib.import_module("drmaapool.notebook").display(self)
-
-    def _repr_html_(self, cluster_status: Any = None) -> str:
-        return str(importlib.import_module("drmaapool.notebook").html(self))
+    def _status_source(self) -> StatusSource:
+        return StatusSource.of_cluster(self)
 
     def close(self, timeout: float | None = None) -> Any:
         """End every job and stop the scheduler."""
-        if self._has_fleet and self._fleet.inherited:
+        if self._has_manager and self._manager.inherited:
             self.status = Status.closed
             return None
         if self.asynchronous:
@@ -235,9 +236,9 @@ class BaseCluster(DaskCluster):
         try:
             super().close(timeout)
         finally:
-            if self._has_fleet:
-                self._fleet.close()
-        self._loop_runner.stop()
+            if self._has_manager:
+                self._manager.close()
+        self._stop_loop()
         atexit.unregister(self.close)
         return None
 
@@ -249,30 +250,33 @@ class BaseCluster(DaskCluster):
         if self._starting is None:
             if self._closing is not None:
                 raise RuntimeError("The cluster is closed. Make a new one.")
-            self._starting = asyncio.ensure_future(self._start())
+            self._starting = asyncio.ensure_future(self._start_up())
         try:
             await asyncio.shield(self._starting)
         except Exception:
-            await self._close()
+            await self._ensure_closed()
             raise
 
-    async def _start(self) -> None:
+    async def _start_up(self) -> None:
+        dask_log_filter.claim(self._log_level, whole_thread=self._owns_loop)
         self.status = Status.starting
-        if not self._has_fleet:
-            self._adopt(await asyncio.to_thread(self._open))
-        self._hub = Hub(self._fleet, self._listener)
+        if not self._has_manager:
+            self._set_manager(await asyncio.to_thread(self._open))
+        self._connections = JobConnections(self._manager, self._listener)
         self.scheduler, self._contact = await start_scheduler(
-            self._fleet, self._hub, self._scheduler_options
+            self._manager,
+            self._connections,
+            self._scheduler_options,
+            for_pool=self._listener is not None,
         )
         self.scheduler.add_plugin(_OnClose(self._begin_closing))
         self.security = self.scheduler.security
         self._dashboard = Dashboard(self.scheduler, self._scheduler_options)
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
-        await super()._start()
-        self._start_scaling()
+        await self._start_dask_part()
 
-    async def _close(self) -> None:
+    async def _ensure_closed(self) -> None:
         await asyncio.shield(self._begin_closing())
 
     def _begin_closing(self) -> asyncio.Future[None]:
@@ -280,44 +284,31 @@ class BaseCluster(DaskCluster):
             self._closing = asyncio.ensure_future(self._shut_down())
         return self._closing
 
-    @property
-    def _adapter(self) -> Any:
-        """What `adapt` last returned, kept where dask's widget and `close` look for it."""
-        return self._adaptive
-
-    @_adapter.setter
-    def _adapter(self, adapter: Any) -> None:
-        self._adaptive = adapter
-
-    def _start_scaling(self) -> None:
-        """Called on the loop, once the scheduler runs."""
-
-    def _stop_scaling(self) -> None:
-        if self._adaptive is not None:
-            self._adaptive.stop()
-
     async def _shut_down(self) -> None:
+        dask_log_filter.claim(self._log_level, whole_thread=self._owns_loop)
         if self._starting is not None:
             with contextlib.suppress(Exception):
                 await self._starting
         self.status = Status.closing
         try:
-            self._stop_scaling()
+            if self._on_close is not None:
+                self._on_close()
             if hasattr(self, "scheduler"):
-                await self._hub.close()
+                await self._connections.dismiss_all()
                 await self.scheduler.close()
-            await super()._close()
+            await self._close_dask_part()
         finally:
             self.status = Status.closing
             try:
-                await asyncio.to_thread(self._clear_away)
+                await asyncio.to_thread(self._clean_up)
             except RuntimeError:
-                self._clear_away()  # At the interpreter's exit no thread can be started.
+                self._clean_up()  # At the interpreter's exit no thread can be started.
             self.status = Status.closed
-            hush.remove(self._log_level)
+            dask_log_filter.remove(self._log_level)
+            forget_handlers()
 
-    def _clear_away(self) -> None:
+    def _clean_up(self) -> None:
         for path in self._connection_files:
             connection.remove_file(path, self._contact)
-        if self._has_fleet:
-            self._fleet.close()
+        if self._has_manager:
+            self._manager.close()

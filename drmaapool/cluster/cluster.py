@@ -5,32 +5,58 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from distributed import Adaptive as DaskAdaptive
-from distributed.core import Status
+from distributed.core import Status as DaskStatus
 from distributed.utils import NoOpAwaitable
 
-from drmaapool.cluster.adapting import FIRST_GUESS, Adaptive
 from drmaapool.cluster.amounts import BOUNDS, Amounts, job_of
 from drmaapool.cluster.base import BaseCluster
 from drmaapool.cluster.dask_options import check_worker_options, split_scheduler_options
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.cluster.scaling import Goal, Scaler
+from drmaapool.cluster.scaling import Scaler
+from drmaapool.cluster.size import MOST_FOR_UNTIMED_TASKS, Adaptive, TargetSize
+from drmaapool.cluster.status import status_of_jobs, status_of_options
+from drmaapool.config.options import Options, load_options
 from drmaapool.errors import ConfigError
-from drmaapool.options import load_options
-from drmaapool.parsers import parse_count, parse_count_or_zero
-from drmaapool.units import parse_timeout
+from drmaapool.jobs.manager import JobManager
+from drmaapool.limits import check_kept
+from drmaapool.sources.ship import read_shipment
+from drmaapool.status import Status
+from drmaapool.units import parse_count, parse_count_or_zero, parse_timeout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from drmaapool.options import ClusterOptions
+    from drmaapool.config.options import ClusterOptions
 
 _UNSUBMITTED = "unsubmitted-"
+
+
+def _over_ssh(
+    n_workers: int = 0,
+    *others: object,
+    asynchronous: bool = False,
+    loop: Any = None,
+    scheduler_options: Mapping[str, Any] | None = None,
+    worker_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> object | None:
+    """The cluster that these arguments ask for, if it is on a login node."""
+    for_scheduler, given = split_scheduler_options(scheduler_options, options)
+    if others or asynchronous or loop or not (loaded := load_options(given, for_pool=False)).ssh:
+        return None
+    from drmaapool.cluster.over_ssh import ClusterOverSsh
+
+    size = check_kept(parse_count_or_zero(n_workers, "n_workers"))
+    for_workers = check_worker_options(worker_options)
+    return ClusterOverSsh(size, loaded, for_scheduler, for_workers, _shipped(loaded))
+
+
+def _shipped(options: Options) -> tuple[bytes, ...]:
+    return shipment.frames if (shipment := read_shipment(options.ship)) else ()
 
 
 class Cluster(BaseCluster):
@@ -59,13 +85,45 @@ class Cluster(BaseCluster):
     ) -> None:
         scheduler_options, given = split_scheduler_options(scheduler_options, options)
         worker_options = check_worker_options(worker_options)
-        self._options = load_options(given, for_pool=False)
+        loaded = load_options(given, for_pool=False)
+        if loaded.ssh:
+            raise ConfigError(
+                "With `ssh`, a Cluster takes neither `asynchronous` nor `loop`, and has no "
+                "subclasses. Make a plain one; an asynchronous Client can still connect to it."
+            )
+        self._set_up(
+            loaded,
+            n_workers,
+            scheduler_options,
+            worker_options,
+            _shipped(loaded),
+            asynchronous,
+            loop,
+        )
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # A subclass may take other arguments, and reaches the check in `__init__`.
+        return (cls is Cluster and _over_ssh(*arguments, **keywords)) or super().__new__(cls)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # For `help` and `signature`.
+
+    def _set_up(
+        self,
+        options: Options,
+        n_workers: int,
+        scheduler_options: Mapping[str, Any],
+        worker_options: Mapping[str, Any],
+        shipped: tuple[bytes, ...],
+        asynchronous: bool = False,
+        loop: Any = None,
+    ) -> None:
+        self._options = options
         self._amounts = Amounts(self._options, worker_options.get("nthreads"))
-        self._first_size = parse_count_or_zero(n_workers, "n_workers") or None
-        self._goal = Goal(self._amounts.jobs_for(self._first_size or 0))
+        self._first_size = check_kept(parse_count_or_zero(n_workers, "n_workers")) or None
+        self._size = TargetSize(self._amounts, self._amounts.jobs_for(self._first_size or 0))
         self._adapt_settings: dict[str, Any] = {}
         super().__init__(
-            lambda: Fleet(self._options, "cluster", worker_options),
+            lambda: JobManager(self._options, "cluster", worker_options, shipped),
             listener=None,
             scheduler_options=scheduler_options,
             log_level=logging.ERROR,
@@ -87,12 +145,12 @@ class Cluster(BaseCluster):
         workers = self._amounts.at_least(n=n, jobs=jobs, cores=cores, memory=memory)
         if workers is None:
             raise ConfigError("scale needs a number of workers, or `jobs`, `cores` or `memory`.")
-        if workers or self.status not in (Status.closing, Status.closed):
-            with self._new_goal() as goal:
+        if workers or self.status not in (DaskStatus.closing, DaskStatus.closed):
+            with self._new_size() as size:
                 # One of dask's own Adaptive classes works by calling this method, on the loop.
                 if isinstance(self._adapter, Adaptive) or not self.asynchronous:
                     self._stop_adapting()
-                self._first_size, goal.jobs = workers, self._amounts.jobs_for(workers)
+                self._first_size, size.jobs = workers, self._amounts.jobs_for(workers)
         return NoOpAwaitable() if self.asynchronous else None
 
     def adapt(  # type: ignore[override]
@@ -117,39 +175,37 @@ class Cluster(BaseCluster):
                 ``maximum``. Or ``Adaptive``, a subclass of dask's, and its arguments.
         """
         timing = {"target_duration": target_duration, "interval": interval}
-        foreign = {}
+        for_dask = {}
         if "Adaptive" in bounds:
-            foreign = {name: bounds.pop(name) for name in list(bounds) if name not in BOUNDS}
-        fewest, most = self._amounts.between(minimum, maximum, bounds)
+            for_dask = {name: bounds.pop(name) for name in list(bounds) if name not in BOUNDS}
+        fewest, most = self._amounts.between({"minimum": minimum, "maximum": maximum, **bounds})
         settings = dict(self._adapt_settings)
         settings |= {k: parse_timeout(v, k) for k, v in timing.items() if v is not None}
         if wait_count is not None:
             settings["wait_count"] = parse_count(wait_count, "wait_count")
         if most is None:
-            most = max(fewest or 0, settings.get("maximum", self._usual_maximum()))
+            most = max(fewest or 0, settings.get("maximum", self._default_maximum()))
         if fewest is None:
             fewest = int(min(most, settings.get("minimum", 0)))
         settings |= {"minimum": fewest, "maximum": most}
-        if foreign:
-            return self._adapt_with(settings, foreign)
-        patience = self._options.idle_timeout
-        if "wait_count" in settings:
-            patience = settings["wait_count"] * settings.get("interval", 1.0)
-        adaptive = Adaptive(self._amounts, fewest, most, settings.get("target_duration"), patience)
-        with self._new_goal() as goal:
+        if for_dask:
+            return self._adapt_with_dask(settings, for_dask)
+        adaptive = Adaptive(fewest, most)
+        with self._new_size() as size:
             self._stop_adapting()
-            self._adapter = goal.adaptive = adaptive
-            self._first_size = fewest
-            self._adapt_settings = settings
-            fewest_jobs, most_jobs = adaptive._bounds()
-            goal.jobs = int(min(most_jobs, max(fewest_jobs, goal.jobs)))
+            self._adapter = size.adaptive = adaptive
+            self._first_size, self._adapt_settings = fewest, settings
+            size.target_duration = settings.get("target_duration")
+            size.idle_timeout = self._options.idle_timeout
+            if "wait_count" in settings:
+                size.idle_timeout = settings["wait_count"] * settings.get("interval", 1.0)
+            fewest_jobs, most_jobs = size.bounds()
+            size.jobs = min(most_jobs, max(fewest_jobs, size.jobs))
         return adaptive
 
     def scale_down(self, workers: Iterable[str]) -> Any:
         """Let go of the jobs that these workers, given by name or address, belong to."""
-        names = [
-            self._name_of(each) for each in ([workers] if isinstance(workers, str) else workers)
-        ]
+        names = self._worker_names(workers)
         # One of dask's own Adaptive classes may name workers that are not from our jobs.
         if not isinstance(self._adapter, DaskAdaptive):
             known = {job.id for job in self.jobs()}
@@ -158,26 +214,43 @@ class Cluster(BaseCluster):
                     raise ConfigError(
                         f"The cluster has no worker or job {name!r}. `cluster.workers` names them."
                     )
-        with self._new_goal() as goal:
-            active = self._active_jobs().keys() - goal.unwanted
+        with self._new_size() as size:
+            active = self._active_jobs().keys() - size.unwanted
             jobs = {job_of(name, active) for name in names} & active
-            goal.jobs = max(0, goal.jobs - len(jobs))
-            goal.unwanted |= jobs
+            size.jobs = max(0, size.jobs - len(jobs))
+            size.unwanted |= jobs
         return NoOpAwaitable() if self.asynchronous else None
 
-    def _name_of(self, worker: str) -> str:
-        state = self.scheduler.workers.get(worker) if hasattr(self, "scheduler") else None
-        return str(state.name if state else worker)
+    def status_report(self) -> Status:
+        """The workers and jobs as they are now, and why anything waits. dask owns ``status``.
+
+        It asks the batch system nothing, and works from any thread and after the cluster closed.
+        """
+        if not self._has_manager:
+            backend = getattr(self._options.backend, "name", self._options.backend)
+            status = status_of_options(self._options, str(backend or ""))
+            closed = self.status == DaskStatus.closed
+            return dataclasses.replace(status, state="closed" if closed else "new")
+        status, adaptive = status_of_jobs(self._manager), self._adapter
+        if adaptive is not None and adaptive.periodic_callback:
+            fewest, most = adaptive.minimum, adaptive.maximum
+        else:
+            fewest = most = self._amounts.workers_in(self._manager.overview().want)
+        if status.state == "open" and self.status == DaskStatus.closing:
+            status = dataclasses.replace(status, state="closing")
+        if status.state == "open" and self._scaler and (reason := self._scaler.waits.reason):
+            status = dataclasses.replace(status, waiting=(reason, *status.waiting))
+        return dataclasses.replace(status, min_workers=fewest, max_workers=most)
 
     @property
     def workers(self) -> dict[str, str | None]:
         """The job of each worker that is wanted, by name; ``None`` until it is submitted."""
-        if self.status == Status.closed:
+        if self.status == DaskStatus.closed:
             return {}
-        goal = self._goal
-        jobs = [pair for pair in self._active_jobs().items() if pair[0] not in goal.unwanted]
-        workers: dict[str, str | None] = dict(self._names(dict(jobs[: goal.jobs])))
-        missing = self._amounts.workers_in(goal.jobs) - len(workers) if goal.jobs > len(jobs) else 0
+        size = self._size
+        jobs = [pair for pair in self._active_jobs().items() if pair[0] not in size.unwanted]
+        workers: dict[str, str | None] = dict(self._names(dict(jobs[: size.jobs])))
+        missing = self._amounts.workers_in(size.jobs) - len(workers) if size.jobs > len(jobs) else 0
         return workers | {f"{_UNSUBMITTED}{index}": None for index in range(missing)}
 
     @property
@@ -188,27 +261,23 @@ class Cluster(BaseCluster):
     def _names(self, jobs: Mapping[str, int]) -> dict[str, str]:
         if not jobs:
             return {}
-        spec = self._fleet.blueprint.spec(self._fleet.shape)
+        spec = self._manager.template.spec(self._manager.shape)
         specs = {size: dataclasses.replace(spec, workers=size) for size in set(jobs.values())}
         return {name: job for job, size in jobs.items() for name in specs[size].worker_names(job)}
 
     def _active_jobs(self) -> dict[str, int]:
-        """The jobs that count toward the cluster's size, and their own; those that run first."""
-        if not self._has_fleet:
-            return {}
-        with self._fleet.reading() as ledger:
-            entries = sorted(ledger.active(self._fleet.shape), key=lambda e: e.phase != "connected")
-        return {entry.id: entry.workers for entry in entries}
+        """The workers of each job that counts toward the size; connected jobs first."""
+        return self._manager.active_jobs() if self._has_manager else {}
 
-    def _usual_maximum(self) -> int:
-        if not self._has_fleet:
-            return FIRST_GUESS
-        capacity = self._fleet.backend.capacity()
+    def _default_maximum(self) -> int:
+        if not self._has_manager:
+            return MOST_FOR_UNTIMED_TASKS
+        capacity = self._manager.backend.capacity()
         fitting = capacity and max(1, capacity[0] // self._amounts.cores)
-        return self._fleet.blueprint.room or fitting or FIRST_GUESS
+        return self._manager.template.room or fitting or MOST_FOR_UNTIMED_TASKS
 
-    def _adapt_with(self, settings: dict[str, Any], arguments: dict[str, Any]) -> DaskAdaptive:
-        with self._new_goal():
+    def _adapt_with_dask(self, settings: dict[str, Any], arguments: dict[str, Any]) -> DaskAdaptive:
+        with self._new_size():
             self._stop_adapting()
         adaptive: DaskAdaptive = super().adapt(**settings, **arguments)
         self._adapt_settings = settings
@@ -217,51 +286,47 @@ class Cluster(BaseCluster):
     def _stop_adapting(self) -> None:
         if self._adapter is not None:
             self._adapter.stop()
-        self._adapter = self._goal.adaptive = None
+        self._adapter = self._size.adaptive = None
 
     @contextlib.contextmanager
-    def _new_goal(self) -> Iterator[Goal]:
-        """The goal, to change. Jobs that were given up on are tried again."""
-        if self.status in (Status.closing, Status.closed):
-            raise RuntimeError("The cluster is closed. Make a new one.")
-        goal = self._goal
-        if not self._has_fleet:
-            yield goal
+    def _new_size(self) -> Iterator[TargetSize]:
+        """Yield the size to be changed, then apply it. This clears an earlier error of the jobs."""
+        self._require_open()
+        size = self._size
+        if not self._has_manager:
+            yield size
             return
-        shape = self._fleet.shape
-        with self._fleet.changing() as ledger:
-            yield goal
-            if ledger.demands[shape].error:
-                ledger.forgive(shape)
-            for entry in ledger.active(shape):
-                if entry.id in goal.unwanted and entry.phase == "queued":
-                    ledger.release(entry.id, "no longer needed", time.monotonic())
-            ledger.want(shape, goal.jobs, goal.jobs)
+        manager = self._manager
+        with size.lock:
+            yield size
+            manager.start_over(manager.shape)
+            for job in manager.jobs() if size.unwanted else ():
+                if job.id in size.unwanted and (job.state == "pending" or job.reason == "starting"):
+                    manager.release(job.id, "no longer needed")
+            size.apply(manager, self._amounts.workers_in(size.jobs), {})
         if self._scaler is not None and self.loop is not None:
             self.loop.add_callback(self._scaler.wake)
 
-    def _adopt(self, fleet: Fleet) -> None:
-        super()._adopt(fleet)
-        self._amounts.blueprint = fleet.blueprint
-        size = fleet.blueprint.room if self._first_size is None else self._first_size
-        jobs = self._goal.jobs = self._amounts.jobs_for(size or 0)
-        # The jobs queue while the scheduler starts.
-        with fleet.changing() as ledger:
-            ledger.want(fleet.shape, jobs, jobs)
+    def _set_manager(self, manager: JobManager) -> None:
+        super()._set_manager(manager)
+        self._amounts.template = manager.template
+        workers = manager.template.room if self._first_size is None else self._first_size
+        self._size.jobs = self._amounts.jobs_for(workers or 0)
+        self._size.apply(manager, workers or 0, {})  # The jobs queue while the scheduler starts.
 
     def _ready_workers(self) -> int:
         registered = min(len(self.scheduler.running), len(self.scheduler_info["workers"]))
         connected = super()._ready_workers()
         # Workers that the user started count too.
-        with self._fleet.reading() as ledger:
-            jobs = ledger.jobs
-            others = sum(job_of(each.name, jobs) not in jobs for each in self.scheduler.running)
+        names = [str(each.name) for each in list(self.scheduler.running)]
+        others = sum(self._manager.job_of_worker(name) is None for name in names)
         return min(registered, connected + others)
 
-    def _start_scaling(self) -> None:
-        self._scaler = Scaler(self._goal, self._fleet, self._hub, self.scheduler)
+    async def _start_up(self) -> None:
+        await super()._start_up()
+        self._scaler = Scaler(self._size, self._manager, self._connections)
+        self._on_close = self._stop_scaling
 
     def _stop_scaling(self) -> None:
-        super()._stop_scaling()
-        if self._scaler is not None:
-            self._scaler.stop()
+        for running in filter(None, (self._adapter, self._scaler)):
+            running.stop()

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import os
 import socket
-import tempfile
 from dataclasses import asdict
 from typing import Any
 
 from distributed import Client
 from distributed.comm import get_address_host, get_address_host_port
 
-from drmaapool.cluster.network import LOOPBACK
+from drmaapool.config.options import load_options
 from drmaapool.errors import ConfigError
-from drmaapool.options import load_options
-from drmaapool.worker.security import Security
-from drmaapool.worker.spec import Contact
+from drmaapool.jobs.addresses import LOOPBACK
+from drmaapool.jobs.folder import find_private
+from drmaapool.jobs.spec import CONTACT_FILE, Contact
+from drmaapool.protocol.security import Security
+from drmaapool.system.files import write_atomically
+from drmaapool.system.ownership import exposure, exposure_of_open
 
 _FORMAT = "drmaapool-connection"
 _VERSION = 1
-_KNOCK_SECONDS = 4.0
+_CONNECT_SECONDS = 4.0
 
 
 def _text(contact: Contact) -> str:
@@ -32,14 +33,7 @@ def _text(contact: Contact) -> str:
 def write_file(path: str, contact: Contact) -> None:
     """Write the file whole, and never for a moment readable by others."""
     try:
-        handle, temporary = tempfile.mkstemp(prefix=".drmaapool-", dir=os.path.dirname(path))
-        try:
-            with open(handle, "w", encoding="utf-8") as file:
-                file.write(_text(contact))
-            os.replace(temporary, path)
-        except OSError:
-            os.unlink(temporary)
-            raise
+        write_atomically(path, _text(contact))
     except OSError as error:
         raise ConfigError(f"Cannot write the connection file {path}: {error.strerror}.") from None
 
@@ -60,7 +54,8 @@ def connect(path: str | os.PathLike[str], **client_options: Any) -> Client:
         client_options: Passed on to dask's ``Client``.
 
     Raises:
-        ConfigError: There is no such file or cluster, or the file is not a connection file.
+        ConfigError: There is no such file or cluster, the file is not a connection file, or
+            another user could have written it or replaced the keys.
         ConnectionError: The cluster has closed, or cannot be reached from this host.
     """
     path = os.path.expanduser(path)
@@ -71,14 +66,20 @@ def connect(path: str | os.PathLike[str], **client_options: Any) -> Client:
             f"Cannot read the keys of the cluster in {path}. It has closed, or this host does not "
             f"share {os.path.dirname(keys)}."
         )
+    if keys and (why := exposure(keys)):
+        raise ConfigError(
+            f"The keys of the cluster in {path} could be another user's, since {why}. "
+            "If the cluster has closed, remove that file."
+        )
     options = {"security": Security(**contact.security), **client_options}
-    return Client(_answering(contact), **options)
+    return Client(_reachable_address(contact), **options)
 
 
 def _read(path: str) -> Contact:
     try:
         with open(path, encoding="utf-8") as file:
-            fields = json.load(file)
+            why = exposure_of_open(file.fileno(), path)
+            fields = None if why else json.load(file)
     except OSError as error:
         raise ConfigError(
             f"Cannot read the connection file {path}: {error.strerror}. "
@@ -86,6 +87,11 @@ def _read(path: str) -> Contact:
         ) from None
     except ValueError:
         fields = None
+    if why:
+        raise ConfigError(
+            f"The connection file could lead to another user's cluster, since {why}. "
+            "Write it again with `cluster.write_connection_file(path)`."
+        )
     if isinstance(fields, dict) and fields.get("format") == _FORMAT:
         if fields.get("version") != _VERSION:
             raise ConfigError(
@@ -102,7 +108,7 @@ def _read(path: str) -> Contact:
 def _look_up(address: str) -> Contact:
     shared = load_options({}, for_pool=False).shared_dir
     # Newest first: a driver that was killed may have had the same port.
-    for folder in sorted(glob.glob(os.path.join(glob.escape(shared), "*", "")), reverse=True):
+    for folder in map(os.path.dirname, reversed(find_private(shared, f"*/{CONTACT_FILE}"))):
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             contact = Contact.read(folder)
             if contact and address in contact.addresses:
@@ -113,7 +119,14 @@ def _look_up(address: str) -> Contact:
     )
 
 
-def _answering(contact: Contact) -> str:
+def find_keys(address: str) -> Security | None:
+    """The keys of the user's own `Cluster` that has this address, if there is one."""
+    with contextlib.suppress(ConfigError):
+        return Security(**_look_up(address).security)
+    return None
+
+
+def _reachable_address(contact: Contact) -> str:
     """The first of the scheduler's addresses that answers from this host."""
     loopback = [each for each in contact.addresses if get_address_host(each) == LOOPBACK]
     others = [each for each in contact.addresses if each not in loopback]
@@ -121,7 +134,7 @@ def _answering(contact: Contact) -> str:
     problems = []
     for address in loopback + others if same_host else others or loopback:
         try:
-            socket.create_connection(get_address_host_port(address), _KNOCK_SECONDS).close()
+            socket.create_connection(get_address_host_port(address), _CONNECT_SECONDS).close()
         except OSError as error:
             problems.append(f"\n  {address}: {error.strerror or 'no answer'}")
         else:

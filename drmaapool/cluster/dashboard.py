@@ -1,4 +1,4 @@
-"""dask's dashboard, which takes a second to load and so waits for its first visitor."""
+"""dask's dashboard, which takes a second to load, and so is loaded at the first request."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from tornado import web
 _NO_BOKEH = "The dashboard needs bokeh: pip install 'drmaapool[dashboard]'"
 
 
+def link_to(host: str, port: int, prefix: str) -> str:
+    link: str = format_dashboard_link(host, port)
+    prefix = prefix.strip("/")
+    return link.replace(f":{port}/", f":{port}/{prefix}/") if prefix else link
+
+
 class Dashboard:
     """Serves nothing until its link has been asked for."""
 
@@ -21,36 +27,38 @@ class Dashboard:
         self._scheduler = scheduler
         self._enabled = options.get("dashboard") is not False
         self._prefix = options.get("http_prefix") or "/"
-        self._offered = False
+        self._link_given = False
         self._loading = asyncio.Lock()
-        self._door = web.Application([(r".*", _FirstVisit, {"dashboard": self})])
+        self._placeholder = web.Application([(r".*", _FirstVisit, {"dashboard": self})])
         # dask's hardware page runs benchmarks on the workers for whoever opens it.
-        scheduler.http_application.add_handlers(r".*", [(r".*/hardware.*", _Refusal)])
+        scheduler.http_application.add_handlers(r".*", [(r".*/hardware.*", _Forbidden)])
 
     def link(self) -> str:
         """The address to open. From now on it is answered."""
         if not self._enabled:
             return ""
-        if not self._offered:
-            self._offered = True
-            self._scheduler.http_application.add_application(self._door)
+        if not self._link_given:
+            self._link_given = True
+            self._scheduler.http_application.add_application(self._placeholder)
         server: Any = self._scheduler.http_server
-        link: str = format_dashboard_link(server.address, server.port)
-        prefix = self._prefix.strip("/")
-        return link.replace(f":{server.port}/", f":{server.port}/{prefix}/") if prefix else link
+        return link_to(server.address, server.port, self._prefix)
 
     async def load(self) -> None:
         scheduler = self._scheduler
         served = scheduler.http_application
         async with self._loading:
-            if self._door in served.applications:
+            if self._placeholder in served.applications:
                 name = "distributed.dashboard.scheduler"
                 pages = await asyncio.to_thread(importlib.import_module, name)
                 pages.connect(served, scheduler.http_server, scheduler, prefix=self._prefix)
-                served.applications[:] = [app for app in served.applications if app != self._door]
+                served.applications[:] = [
+                    app for app in served.applications if app != self._placeholder
+                ]
 
 
 class _FirstVisit(web.RequestHandler):
+    """Loads the real dashboard, and redirects to it."""
+
     def initialize(self, dashboard: Dashboard) -> None:
         self._dashboard = dashboard
 
@@ -66,6 +74,6 @@ class _FirstVisit(web.RequestHandler):
             self.redirect(f"./{self.request.path.rpartition('/')[2]}?{self.request.query}")
 
 
-class _Refusal(web.RequestHandler):
+class _Forbidden(web.RequestHandler):
     def prepare(self) -> None:
         self.send_error(403)

@@ -10,9 +10,9 @@ from typing import Any
 from distributed import Nanny, Scheduler, Worker
 from distributed.core import Server
 
-from drmaapool.cluster.network import LOOPBACK
-from drmaapool.errors import ConfigError
-from drmaapool.spelling import suggest
+from drmaapool.errors import ConfigError, suggest
+from drmaapool.jobs.addresses import LOOPBACK
+from drmaapool.limits import check_extent
 
 _OURS_TOO = ("host", "port", "interface", "security")
 _NOT_FOR_SCHEDULER = {
@@ -36,13 +36,14 @@ _NOT_FOR_WORKERS = {
 
 
 def _checked(
-    given: object, option: str, refused: Mapping[str, str], *takers: Any
+    given: object, option: str, refused: Mapping[str, str], *classes: Any
 ) -> dict[str, Any]:
     if given is None:
         return {}
+    check_extent(given, option)
     if not isinstance(given, Mapping):
         raise ConfigError(f"{option}={given!r} must be a mapping from names to values.")
-    parameters = [p for taker in takers for p in inspect.signature(taker).parameters.values()]
+    parameters = [p for each in classes for p in inspect.signature(each).parameters.values()]
     known = {p.name for p in parameters if p.kind != p.VAR_KEYWORD} - set(refused)
     checked = {str(name).replace("-", "_"): value for name, value in given.items()}
     for name in checked:
@@ -55,7 +56,7 @@ def _checked(
 def split_scheduler_options(
     given: object, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the scheduler's arguments, and ``options`` with those that we have a word for."""
+    """Return the scheduler's arguments, and ``options`` with those that are our options too."""
     arguments = _checked(given, "scheduler_options", _NOT_FOR_SCHEDULER, Scheduler, Server)
     ours = {name: arguments.pop(name) for name in _OURS_TOO if name in arguments}
     if isinstance(ours.get("host"), str) and ours["host"].count(":") == 1:

@@ -10,13 +10,14 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from drmaapool.cluster.job import Entry
+from drmaapool.jobs.job import Entry
+from drmaapool.system.polling import wait_until_async
 
 _BYTES_PER_SECOND = 20e6
 
 
 @dataclass
-class Team:
+class JobWorkers:
     """One job and its dask workers."""
 
     entry: Entry
@@ -37,22 +38,16 @@ class Team:
         return {task: age for task, age in pairs if task.processing_on in self.workers}
 
     @property
-    def life(self) -> float:
-        """For how long it can work, from when it connected."""
-        return self.entry.time_left(self.entry.connected or 0.0)
+    def transfer_time(self) -> float:
+        """A high estimate of the seconds that its data takes to move."""
+        return min(self.entry.life / 4, 10 + self.nbytes / _BYTES_PER_SECOND)
 
     @property
-    def moving_time(self) -> float:
-        """A cautious figure for how long its data takes to move."""
-        return min(self.life / 4, 10 + self.nbytes / _BYTES_PER_SECOND)
-
-    @property
-    def notice(self) -> float:
-        """How long before its end a replacement should be submitted."""
-        queue_time = (self.entry.connected or 0.0) - self.entry.submitted
-        tasks = self.running.items()
+    def handover_time(self) -> float:
+        """How many seconds before its walltime ends it must start to hand its work over."""
+        tasks, life = self.running.items(), self.entry.life
         longest = max((max(age, task.prefix.duration_average) for task, age in tasks), default=0)
-        return min(self.life / 2, self.life / 10 + 1.5 * queue_time + self.moving_time + longest)
+        return min(life / 4, life / 10 + self.transfer_time + longest)
 
     def unique_results(self) -> int:
         """How many results no worker that stays has a copy of."""
@@ -65,46 +60,46 @@ class Team:
         return sum(not any(map(stays, task.who_has or ())) for task in held)
 
 
-async def drain(scheduler: Scheduler, team: Team, patience: float) -> None:
-    """Return once the team's tasks have ended and its results have copies elsewhere.
+async def drain(scheduler: Scheduler, job: JobWorkers, timeout: float) -> None:
+    """Return once the job's tasks have ended and its results have copies elsewhere.
 
-    Running tasks are given ``patience`` seconds, or as long as the job's walltime allows.
+    Running tasks are given ``timeout`` seconds, or as long as the job's walltime allows.
     """
-    names = [worker.name for worker in team.workers]
+    names = [worker.name for worker in job.workers]
     began = time.monotonic()
 
     async def copy_results() -> None:
-        # This also stops the workers from starting tasks. Without a taker, dask undoes that.
+        # This also stops the workers from starting tasks. dask undoes that if no worker stays.
         while True:
-            if not team.unique_results() or scheduler.running.difference(team.workers):
+            if not job.unique_results() or scheduler.running.difference(job.workers):
                 await scheduler.retire_workers(names=names, remove=False, close_workers=False)
-                if not team.unique_results():
+                if not job.unique_results():
                     return
             await asyncio.sleep(1)
 
     await copy_results()
     # Only a heartbeat tells which of a worker's tasks have started, and the next may be stale.
-    heard = {worker: {worker.last_seen} for worker in team.workers}
+    heartbeats = {worker: {worker.last_seen} for worker in job.workers}
 
     def working(worker: WorkerState) -> bool:
-        heard[worker].add(worker.last_seen)
-        return bool(worker.processing and (worker.executing or len(heard[worker]) < 3))
+        heartbeats[worker].add(worker.last_seen)
+        return bool(worker.processing and (worker.executing or len(heartbeats[worker]) < 3))
 
-    while [worker for worker in team.workers if working(worker)]:
-        now = time.monotonic()
-        if now - began > patience or team.entry.time_left(now) < team.moving_time / 2:
-            break
-        await asyncio.sleep(0.1)
-    if team.unique_results():
+    def finished() -> bool:
+        out_of_time = job.entry.time_left(time.monotonic()) < job.transfer_time / 2
+        return not [worker for worker in job.workers if working(worker)] or out_of_time
+
+    await wait_until_async(finished, began + timeout - time.monotonic(), longest=0.1)
+    if job.unique_results():
         await copy_results()
 
 
-async def remove(scheduler: Scheduler, team: Team, *, blame: bool) -> None:
+async def remove(scheduler: Scheduler, job: JobWorkers, *, blame: bool) -> None:
     """Forget the workers. With ``blame``, this counts toward their tasks' ``KilledWorker``."""
     stimulus = f"drmaapool-remove-{time.time()}"
     await asyncio.gather(
         *(
             scheduler.remove_worker(worker.address, stimulus_id=stimulus, expected=not blame)
-            for worker in team.workers
+            for worker in job.workers
         )
     )

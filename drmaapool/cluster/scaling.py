@@ -1,4 +1,4 @@
-"""Keeping a plain cluster at the size that is wanted, through lulls and walltimes."""
+"""Running the scaling policy for a plain cluster, and retiring the jobs that it lets go."""
 
 from __future__ import annotations
 
@@ -7,61 +7,42 @@ import contextlib
 import math
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, field
-from typing import Any
-
-from distributed import Scheduler
+from typing import Any, cast
 
 from drmaapool.cluster import retiring
-from drmaapool.cluster.adapting import Adaptive
 from drmaapool.cluster.amounts import job_of
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.cluster.hub import Hub
-from drmaapool.cluster.ledger import Ledger
-from drmaapool.cluster.retiring import Team
-from drmaapool.cluster.starts import ROUNDS
-from drmaapool.cluster.waiting import Herald, Scatters
-from drmaapool.errors import WorkerStartError
+from drmaapool.cluster.job_connections import JobConnections
+from drmaapool.cluster.retiring import JobWorkers
+from drmaapool.cluster.size import TargetSize
+from drmaapool.cluster.waiting import Scheduler, WaitReporter
+from drmaapool.jobs.manager import JobManager
+from drmaapool.jobs.scaling import JobLoad, Reason
 from drmaapool.units import format_duration
 
 _TICK = 0.5
-# How long running tasks may hold up a user's own order to shrink.
-_GRACE = 10.0
-
-
-@dataclass
-class Goal:
-    """What the user has asked for. It changes under the fleet's lock.
-
-    Attributes:
-        jobs: The size to keep; while adapting, the size just now.
-        unwanted: Jobs that the user has named to go.
-    """
-
-    jobs: int = 0
-    adaptive: Adaptive | None = None
-    unwanted: set[str] = field(default_factory=set)
+_ALIVE = ("queued", "connected")
+# Seconds for which running tasks may delay a shrinking that the user asked for.
+_SHRINK_TIMEOUT = 10.0
 
 
 class Scaler:
-    """Tells the ledger what is wanted, and retires running jobs. It runs on dask's loop."""
+    """Follows the scaling policy on dask's loop, and hands a job's work over before it goes."""
 
-    def __init__(self, goal: Goal, fleet: Fleet, hub: Hub, scheduler: Scheduler) -> None:
-        self._goal = goal
-        self._fleet = fleet
-        self._hub = hub
-        self._scheduler = scheduler
-        self._herald = Herald(fleet, scheduler)
-        self._scatters = Scatters(fleet, scheduler)
+    def __init__(self, size: TargetSize, manager: JobManager, connections: JobConnections) -> None:
+        self._size = size
+        self._manager = manager
+        self._connections = connections
+        self._scheduler = scheduler = cast(Scheduler, connections.scheduler)
+        scheduler.manager = manager
+        self.waits = WaitReporter(manager, scheduler)
         self._wake = asyncio.Event()
-        self._leaving: dict[str, asyncio.Future[None]] = {}
+        self._retiring: dict[str, asyncio.Future[None]] = {}
         self._tasks: set[asyncio.Future[None]] = set()
         self._stopped = False
-        self._too_short: set[int] = set()
-        self._spawn(self._run())
+        self._start_task(self._run())
 
     def wake(self) -> None:
-        """Act on a new goal now. Call it on the loop."""
+        """Act on a new size now. Call it on the loop."""
         self._wake.set()
 
     def stop(self) -> None:
@@ -69,7 +50,7 @@ class Scaler:
         for task in self._tasks:
             task.cancel()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
         task = asyncio.ensure_future(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -78,132 +59,99 @@ class Scaler:
     def _finished(self, task: asyncio.Future[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
-            self._fleet.journal.warning(f"Retiring a job failed: {task.exception()!r}")
+            self._manager.logs.warning(f"Retiring a job failed: {task.exception()!r}")
 
     async def _run(self) -> None:
         while not self._stopped:
             self._wake.clear()
             try:
-                with self._fleet.reading() as ledger:
-                    self._step(ledger, time.monotonic())
-                self._herald.tell(time.monotonic())
+                with self._size.lock:
+                    self._step(time.monotonic())
+                self.waits.check(time.monotonic())
             except Exception as error:
-                self._fleet.journal.warning(f"Scaling failed, and is tried again: {error!r}")
+                self._manager.logs.warning(f"Scaling failed, and is tried again: {error!r}")
                 await asyncio.sleep(5)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), _TICK)
 
-    def _step(self, ledger: Ledger, now: float) -> None:
-        want, keep, most = self._aim(ledger, now)
-        teams = []
-        for team in self._teams(ledger):
-            entry = team.entry
-            if entry.phase not in ("queued", "connected"):
-                # A node that fell silent never closes its workers' connections.
-                self._spawn(retiring.remove(self._scheduler, team, blame=entry.phase != "released"))
-            elif most == 0:
-                self._drop(team, "the cluster was scaled to zero")
-            elif entry.phase == "connected" and entry.time_left(now) <= 0:
-                self._drop(team, "its walltime is over", cut_short=True)
-                self._judge_walltime(team)
-            elif entry.phase == "connected" and entry.id not in self._leaving:
-                teams.append(team)
-        self._leaving = {job: task for job, task in self._leaving.items() if job in ledger.open}
-        for team in teams:
-            if team.entry.id in self._goal.unwanted:
-                self._retire(team, "no longer needed", _GRACE)
-        self._goal.unwanted &= {job for job in ledger.open if job not in self._leaving}
-        self._relieve([team for team in teams if team.entry.id not in self._leaving], want, now)
-        self._shrink([team for team in teams if not team.entry.expiring], keep, most)
+    def _step(self, now: float) -> None:
+        size, jobs = self._size, self._jobs()
+        for key in self._retiring.keys() - jobs.keys():
+            self._retiring.pop(key).cancel()
+        most_left = max((job.entry.time_left(now) for job in jobs.values()), default=0.0)
+        loads = {key: _load(job, most_left, now) for key, job in jobs.items()}
+        workers = size.workers_for_tasks(self._scheduler) if size.adaptive else 0
+        workers = max(workers, int(self._scheduler.scatters > 0))
+        if not workers and not size.jobs:
+            self._manager.start_over(self._manager.shape)
+        for key in size.unwanted & jobs.keys() - self._retiring.keys():
+            self._retire(jobs[key], Reason.OVER_CEILING)
+        size.unwanted &= self._manager.active_jobs().keys()
+        leaving = size.apply(self._manager, workers, loads)
+        to_zero = not (size.adaptive.maximum if size.adaptive else size.jobs)
+        for key, job in jobs.items():
+            if to_zero:
+                self._drop(job, "the cluster was scaled to zero")
+            elif leaving.get(key) is Reason.OUT_OF_TIME:
+                self._drop(job, Reason.OUT_OF_TIME.value, cut_short=True)
+            elif key in leaving and key not in self._retiring:
+                self._retire(job, leaving[key])
 
-    def _aim(self, ledger: Ledger, now: float) -> tuple[int, int, float]:
-        """How many jobs are wanted, are kept if they exist, and are allowed."""
-        goal, shape = self._goal, self._fleet.shape
-        if goal.adaptive and goal.adaptive.periodic_callback:
-            want, keep = goal.adaptive._decide(
-                self._scheduler, goal.jobs, now, data_waits=self._scatters.waiting > 0
-            )
-            most = goal.adaptive._bounds()[1]
-            goal.jobs = max(want, min(keep, len(ledger.active(shape))))
-        else:
-            most = want = keep = goal.jobs
-        demand = ledger.demands[shape]
-        if (demand.want, demand.keep) != (want, keep):
-            with self._fleet.changing():
-                if demand.error and not demand.want:
-                    ledger.forgive(shape)
-                ledger.want(shape, want, keep)
-        return want, keep, most
-
-    def _teams(self, ledger: Ledger) -> list[Team]:
-        teams = {job: Team(e) for job, e in ledger.open.items() if e.phase == "connected"}
+    def _jobs(self) -> dict[str, JobWorkers]:
+        """The connected jobs. The dask workers of those that have ended are removed."""
+        manager = self._manager
+        jobs = {entry.id: JobWorkers(entry) for entry in manager.connected_jobs()}
+        ended: dict[str, JobWorkers] = {}
         for worker in self._scheduler.workers.values():
-            entry = ledger.jobs.get(job_of(worker.name, ledger.jobs))
-            if entry is not None:
-                teams.setdefault(entry.id, Team(entry)).workers.append(worker)
-        return list(teams.values())
-
-    def _relieve(self, teams: list[Team], want: int, now: float) -> None:
-        """Replace the jobs that near their walltime. Each works on until it has a successor."""
-        mortal = [team for team in teams if team.entry.time_left(now) < math.inf]
-        for team in mortal:
-            if not team.entry.expiring and team.entry.time_left(now) < team.notice:
-                with self._fleet.changing():
-                    team.entry.expiring = True
-        old = [team for team in mortal if team.entry.expiring]
-        old.sort(key=lambda team: team.entry.time_left(now))
-        latest = max((team.entry.time_left(now) for team in teams), default=0.0)
-        for rank, team in enumerate(old):
-            last_call = team.entry.time_left(now) < team.moving_time
-            if rank < len(teams) - want or (last_call and latest > 2 * team.moving_time):
-                self._retire(team, "its walltime is nearly over", math.inf)
-
-    def _shrink(self, teams: list[Team], keep: int, most: float) -> None:
-        """The ledger has cancelled queued jobs first. Of the others, the cheapest to lose go."""
-        teams.sort(key=lambda team: (team.busy, team.nbytes, team.entry.submitted))
-        for rank, team in enumerate(teams[: max(0, len(teams) - keep)]):
-            if rank < len(teams) - most:
-                self._retire(team, "no longer needed", _GRACE)
-            elif not team.busy:
-                self._retire(team, "it was idle", math.inf)
-
-    def _judge_walltime(self, team: Team) -> None:
-        """Stop replacing jobs whose time is up as soon as they connect."""
-        entry = team.entry
-        self._too_short = self._too_short | {entry.submission} if team.life < 1 else set()
-        if len(self._too_short) >= ROUNDS:
-            self._too_short = set()
-            with self._fleet.changing() as ledger:
-                ledger.demands[entry.shape].error = WorkerStartError(
-                    f"Jobs keep reaching their walltime of {format_duration(entry.limit or 0)} "
-                    f"as their workers connect; the last was {entry.id}. Raise `walltime`."
-                )
-
-    def _retire(self, team: Team, reason: str, patience: float) -> None:
-        async def retire() -> None:
-            await retiring.drain(self._scheduler, team, patience)
-            del self._leaving[team.entry.id]
-            self._drop(team, reason, cut_short=patience == math.inf)
-
-        with self._fleet.changing():
-            team.entry.expiring, team.entry.reason = True, "handing over its work"
-        self._leaving[team.entry.id] = self._spawn(retire())
-
-    def _drop(self, team: Team, reason: str, *, cut_short: bool = False) -> None:
-        job, journal = team.entry.id, self._fleet.journal
-        if draining := self._leaving.pop(job, None):
-            draining.cancel()
-        # Such a task may fit in no job. Blaming it makes that an error in the end, not a loop.
-        long = [task.key for task, age in team.running.items() if cut_short and age > team.life / 2]
-        if long:
-            journal.warning(
-                f"Task {long[0]!r} had not finished by the end of job {job}, whose walltime is "
-                f"{format_duration(team.entry.limit or 0)}, and starts again. Raise `walltime`."
+            name = str(worker.name)
+            if job := jobs.get(job_of(name, jobs)):
+                job.workers.append(worker)
+            elif (entry := manager.job_of_worker(name)) and entry.phase not in _ALIVE:
+                ended.setdefault(entry.id, JobWorkers(entry)).workers.append(worker)
+        # A node that stopped answering never closes its workers' connections.
+        for job in ended.values():
+            self._start_task(
+                retiring.remove(self._scheduler, job, blame=job.entry.phase != "released")
             )
-        if cut_short and (lost := team.unique_results()):
-            journal.warning(
-                f"Job {job} reached its walltime before another could take over {lost} of its "
+        return jobs
+
+    def _retire(self, job: JobWorkers, reason: Reason) -> None:
+        timeout = _SHRINK_TIMEOUT if reason is Reason.OVER_CEILING else math.inf
+
+        async def retire() -> None:
+            await retiring.drain(self._scheduler, job, timeout)
+            del self._retiring[job.entry.id]
+            self._drop(job, reason.value, cut_short=timeout == math.inf)
+
+        self._manager.hand_over(job.entry.id)
+        self._retiring[job.entry.id] = self._start_task(retire())
+
+    def _drop(self, job: JobWorkers, reason: str, *, cut_short: bool = False) -> None:
+        entry, log = job.entry, self._manager.logs
+        if draining := self._retiring.pop(entry.id, None):
+            draining.cancel()
+        # Such a task may fit in no job. Counted toward KilledWorker, it does not rerun for ever.
+        long = [task.key for task, age in job.running.items() if cut_short and age > entry.life / 2]
+        if long:
+            log.warning(
+                f"Task {long[0]!r} had not finished by the end of job {entry.id}, whose walltime "
+                f"is {format_duration(entry.limit or 0)}, and starts again. Raise `walltime`."
+            )
+        if cut_short and (lost := job.unique_results()):
+            log.warning(
+                f"Job {entry.id} reached its walltime before another could take over {lost} of its "
                 "results. dask computes them again, but data that was scattered is lost."
             )
-        self._hub.dismiss(job, reason)
-        self._spawn(retiring.remove(self._scheduler, team, blame=bool(long)))
+        self._manager.release(entry.id, reason)
+        self._connections.dismiss(entry.id)
+        self._start_task(retiring.remove(self._scheduler, job, blame=bool(long)))
+
+
+def _load(job: JobWorkers, most_left: float, now: float) -> JobLoad:
+    """``most_left`` is the most time that any job has left."""
+    left = job.entry.time_left(now)
+    if left == math.inf:
+        return JobLoad(job.busy, nbytes=job.nbytes)
+    # It runs on until another job replaces it, or until only the time to move its data is left.
+    must_go = left < job.transfer_time and most_left > 2 * job.transfer_time
+    return JobLoad(job.busy, 0, left - job.handover_time, must_go, job.nbytes)

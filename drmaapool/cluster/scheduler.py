@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import errno
 import logging
 import socket
@@ -13,25 +14,62 @@ from typing import Any
 import dask
 from distributed import Scheduler
 from distributed.comm import unparse_host_port
+from distributed.scheduler import TaskState, WorkerState
 
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.cluster.hub import Hub
-from drmaapool.cluster.network import LOOPBACK, free_ports
+from drmaapool.cluster import waiting
+from drmaapool.cluster.job_connections import JobConnections
 from drmaapool.cluster.tls import security_arguments
-from drmaapool.worker.messages import HANDLER
-from drmaapool.worker.security import Security
-from drmaapool.worker.spec import CONTACT_FILE, Contact
+from drmaapool.jobs.addresses import LOOPBACK, free_ports
+from drmaapool.jobs.manager import JobManager
+from drmaapool.jobs.spec import CONTACT_FILE, Contact
+from drmaapool.protocol.messages import HANDLER
+from drmaapool.protocol.security import Security
+from drmaapool.system.internals import revive_offload_thread
 
 _CONFIG = {
     # HTTP has no keys, and any user of this host can reach loopback: no proxy, no API, no logs.
     "distributed.scheduler.http.routes": ["distributed.http.health", "distributed.http.statics"],
-    # The hub notices dead jobs, and is not fooled when the driver itself was stopped.
+    # The relay notices dead jobs, and is not fooled when the driver itself was stopped.
     "distributed.scheduler.worker-ttl": None,
     # dask's defaults keep an idle driver at several percent of a core.
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "2s",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+
+
+_POOL_CONFIG = {
+    # Shifts are placed only where there is room, and leave no data. These look at every worker.
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+
+
+_HEARTBEATS_A_SECOND = 10
+
+
+class _PoolScheduler(Scheduler):
+    """A scheduler whose tasks are shifts."""
+
+    def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
+        """Narrow a shift's choice to the first idle worker that has its resource and a thread.
+
+        dask would compare every worker, by how long its tasks have taken so far. That takes
+        milliseconds with thousands, and puts a shift behind short ones while a worker that runs
+        long ones has room. Filling workers in order also lets spare jobs fall idle, and go.
+        """
+        needs = ts.resource_restrictions
+        for ws in self.idle.values() if needs and not ts.worker_restrictions else ():
+            if len(ws.processing) < ws.nthreads and needs and needs.keys() <= ws.resources.keys():
+                return {ws}
+        return super().valid_workers(ts)
+
+    def heartbeat_worker(self, **details: Any) -> dict[str, Any]:
+        """Ask for fewer heartbeats than dask's 200 a second. Here they only feed the dashboard."""
+        answer = super().heartbeat_worker(**details)
+        if "heartbeat-interval" in answer:
+            answer["heartbeat-interval"] = max(1.0, len(self.workers) / _HEARTBEATS_A_SECOND)
+        return answer
 
 
 def restore_dask_defaults() -> None:
@@ -42,25 +80,30 @@ def restore_dask_defaults() -> None:
 
 
 async def start_scheduler(
-    fleet: Fleet, hub: Hub, options: Mapping[str, Any]
+    manager: JobManager, connections: JobConnections, options: Mapping[str, Any], *, for_pool: bool
 ) -> tuple[Scheduler, Contact]:
-    """Start a scheduler on all the fleet's addresses, and tell the jobs where it is."""
-    arguments = await asyncio.to_thread(security_arguments, fleet.options.security, fleet.folder)
+    """Start a scheduler on all the manager's addresses, and tell the jobs where it is."""
+    revive_offload_thread()
+    arguments = await asyncio.to_thread(
+        security_arguments, manager.options.security, manager.folder
+    )
     security = Security(**arguments)
     protocol = "tls" if security.require_encryption else "tcp"
-    hosts = fleet.hosts
+    hosts = manager.addresses
     settings = {"dashboard_address": f"{LOOPBACK}:0", **options, "dashboard": False}
-    for port in free_ports(hosts.addresses, fleet.options.port):
+    for port in free_ports(hosts.addresses, manager.options.port):
         addresses = [f"{protocol}://{unparse_host_port(host, port)}" for host in hosts.addresses]
-        with dask.config.set(_CONFIG):
-            scheduler = Scheduler(
+        with dask.config.set(_CONFIG | (_POOL_CONFIG if for_pool else {})):
+            scheduler = (_PoolScheduler if for_pool else waiting.Scheduler)(
                 host=addresses,  # type: ignore[arg-type]
                 port=port,
                 protocol=protocol,
                 security=security,
                 **settings,
             )
-        scheduler.handlers[HANDLER] = hub.serve
+        scheduler.handlers[HANDLER] = connections.relay.serve
+        scheduler.add_plugin(connections)
+        connections.scheduler = scheduler
         try:
             await scheduler
             break
@@ -72,21 +115,43 @@ async def start_scheduler(
     if scheduler.contact_address:
         addresses.insert(0, f"{protocol}://{scheduler.contact_address.rpartition('://')[2]}")
     contact = Contact(addresses, socket.gethostname(), arguments)
-    await asyncio.to_thread(fleet.folder.write, CONTACT_FILE, contact.text())
+    await asyncio.to_thread(manager.folder.write, CONTACT_FILE, contact.text(), patient=True)
     return scheduler, contact
 
 
-class _Hush(logging.Filter):
-    """Keeps dask's routine chatter off the user's terminal while any cluster is open."""
+# A scheduler has these log from any thread in which the garbage collector runs.
+_GC_LOGGERS = ("distributed.gc", "distributed.utils_perf")
+# What dask raises, and tornado logs, when a TLS handshake fails after the scheduler has closed.
+_LATE_HANDSHAKE = "invalid operation on non-started TCPListener"
+
+
+class _DaskLogFilter(logging.Filter):
+    """Keeps the routine chatter of our own schedulers and clients off the user's terminal.
+
+    dask's loggers are shared by every cluster in the process, so a record is known as ours by the
+    thread or the task that logs it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._lock = threading.Lock()
         self._levels: list[int] = []
+        self._thread = threading.local()
+        self._task_level = contextvars.ContextVar("level", default=0)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        is_dasks = record.name.partition(".")[0] == "distributed"
-        return not is_dasks or record.levelno >= min(self._levels, default=0)
+        level = max(getattr(self._thread, "level", 0), self._task_level.get())
+        if record.name.partition(".")[0] != "distributed":
+            return not (level and record.exc_info and str(record.exc_info[1]) == _LATE_HANDSHAKE)
+        if record.name in _GC_LOGGERS:
+            return record.levelno >= min(self._levels, default=0)
+        return record.levelno >= level
+
+    def claim(self, level: int, *, whole_thread: bool) -> None:
+        """Hide what this task, and all that it starts, logs below ``level``."""
+        self._task_level.set(level)
+        if whole_thread:
+            self._thread.level = level
 
     def add(self, level: int) -> None:
         with self._lock:
@@ -96,6 +161,7 @@ class _Hush(logging.Filter):
                 # Where the user has set logging up, dask has no handler of its own.
                 for handler in (*dask_logger.handlers, *logging.root.handlers):
                     handler.addFilter(self)
+                logging.getLogger("tornado.application").addFilter(self)
 
     def remove(self, level: int) -> None:
         with self._lock:
@@ -104,4 +170,4 @@ class _Hush(logging.Filter):
             self._levels = levels
 
 
-hush = _Hush()
+dask_log_filter = _DaskLogFilter()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import os
 from typing import Any
 
-from drmaapool.cluster.folder import Folder
+from drmaapool.jobs.folder import Folder
 
 _ROLES = ("client", "scheduler", "worker")
 
 
-def _fresh_pair() -> tuple[bytes, bytes]:
+def _new_key_and_certificate() -> tuple[bytes, bytes]:
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -39,11 +40,12 @@ def _fresh_pair() -> tuple[bytes, bytes]:
 
 def security_arguments(security: Any, folder: Folder) -> dict[str, Any]:
     """Turn the ``security`` option into arguments for dask's ``Security`` that name files."""
+    write = functools.partial(folder.write, patient=True)
     if security is False:
         return {"require_encryption": False}
     if security is True:
-        private, public = _fresh_pair()
-        key, certificate = folder.write("key.pem", private), folder.write("cert.pem", public)
+        private, public = _new_key_and_certificate()
+        key, certificate = write("key.pem", private), write("cert.pem", public)
         arguments: dict[str, Any] = {"require_encryption": True, "tls_ca_file": certificate}
         for role in _ROLES:
             arguments |= {f"tls_{role}_key": key, f"tls_{role}_cert": certificate}
@@ -57,5 +59,5 @@ def security_arguments(security: Any, folder: Folder) -> dict[str, Any]:
     for name in ("tls_ca_file", *(f"tls_{r}_{kind}" for r in _ROLES for kind in ("key", "cert"))):
         if value := getattr(security, name):
             is_text = "\n" in value
-            arguments[name] = folder.write(name, value) if is_text else os.path.abspath(value)
+            arguments[name] = write(name, value) if is_text else os.path.abspath(value)
     return arguments

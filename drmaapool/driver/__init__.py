@@ -1,1 +1,1 @@
-"""A driver that is itself a job: what ``drmaapool run`` submits, and how it is followed."""
+"""The first release's name for `drmaapool.run`, which its queued jobs still import."""

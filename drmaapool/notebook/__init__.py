@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
 
+from drmaapool.display import StatusSource, in_notebook
 from drmaapool.notebook import overview, summary
 from drmaapool.notebook.markup import STYLE, card
-from drmaapool.notebook.subject import Subject
+from drmaapool.notebook.proxy import through_proxy
+from drmaapool.notebook.view import ViewBuilder
 from drmaapool.pool.report import Report
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from drmaapool.config.options import ClusterOptions
+    from drmaapool.notebook.bar import Bar
     from drmaapool.notebook.launcher import Form
-    from drmaapool.options import ClusterOptions
 
 __all__ = ["form"]
 
@@ -39,38 +43,49 @@ def form(n_workers: int = 1, **options: Unpack[ClusterOptions]) -> Form:
     return Form(n_workers, options)
 
 
-def html(shown: Any) -> str:
+def html(shown: StatusSource | Report) -> str:
     """A pool, executor, cluster or report as it stands now, as HTML that needs no script."""
     if isinstance(shown, Report):
         return STYLE + summary.page(shown)
-    if not Subject.exists(shown):
+    view = ViewBuilder(shown).look()
+    if view.status.state == "new":
         return STYLE + card("This cluster has not started. Await it first.")
-    subject = Subject(shown)
-    return STYLE + overview.page(subject.look(), subject.dashboard_link())
+    # Asking for the link opens the dashboard to this host's users.
+    cluster = None if view.status.state == "closed" else shown.started_cluster()
+    return STYLE + overview.page(view, through_proxy(getattr(cluster, "dashboard_link", "")))
 
 
-def display(shown: Any) -> None:
-    """Show it in the current cell: as a live panel where that can work, else as `html` does."""
-    from IPython.core.getipython import get_ipython
+def display(source: StatusSource, text: str) -> None:
+    """Show it in the current cell: as a live panel where that can work, else as HTML or text."""
     from IPython.display import publish_display_data
 
-    bundle: dict[str, Any] = {"text/plain": repr(shown)}
-    if hasattr(get_ipython(), "kernel"):
-        bundle = (_live(shown) or {"text/html": html(shown)}) | bundle
-    publish_display_data(bundle)
+    if not in_notebook():
+        publish_display_data({"text/plain": text})
+    elif _can_be_live() and source.status().state not in ("new", "closed"):
+        from drmaapool.notebook.panel import panel_of
+
+        panel_of(source).display(text)
+    else:
+        publish_display_data({"text/html": html(source), "text/plain": text})
 
 
-def _live(shown: Any) -> dict[str, Any] | None:
-    if isinstance(shown, Report) or not _has_widgets() or not Subject.exists(shown):
+def bar_class() -> type[Bar] | None:
+    """What shows a map's progress in a cell, if widgets can be shown."""
+    if not _can_be_live():
         return None
-    subject = Subject(shown)
-    if subject.closed:
-        return None
-    from drmaapool.notebook.panel import panel_of
+    from drmaapool.notebook.bar import Bar
+    from drmaapool.notebook.clicks import clicks
 
-    # The HTML is what a saved or exported notebook shows.
-    still = STYLE + overview.page(subject.look())
-    return {**panel_of(subject).widget._repr_mimebundle_(), "text/html": still}
+    try:
+        # Now, so that the cell which starts a map is known, and a reloaded page gets the bar.
+        clicks()
+    except (AttributeError, TypeError):
+        return None  # A kernel of another build must not keep a pool from opening.
+    return Bar
+
+
+def _can_be_live() -> bool:
+    return "ipykernel" in sys.modules and _has_widgets()
 
 
 def _has_widgets() -> bool:

@@ -1,4 +1,4 @@
-"""What the form needs besides widgets: the site's offer, a job's script and the same in Python."""
+"""What the form needs besides widgets: the backends, the queues, and the previews."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any
 
 from drmaapool.backends import Backend, Unavailable, choose_backend, detect
 from drmaapool.backends.shell import run_command
-from drmaapool.cluster.fleet import Fleet
+from drmaapool.config.options import load_options
 from drmaapool.errors import ConfigError
-from drmaapool.options import load_options
+from drmaapool.jobs.manager import JobManager
 
-_PATIENCE = 10.0
+_COMMAND_TIMEOUT = 10.0
 _LINE = 88
 
 
 def backends(preferred: str | Backend | None) -> list[str | Backend]:
-    """Those to offer, with the one that a cluster would use first."""
+    """The backends to offer, with the one that a cluster would use first."""
     # Where several are set up there is no first, and the form is the place to choose.
     with contextlib.suppress(ConfigError):
         preferred = preferred or choose_backend(None, os.environ).name
@@ -31,7 +31,7 @@ def backends(preferred: str | Backend | None) -> list[str | Backend]:
 def queues(backend: str | Backend) -> list[str]:
     """The site's queues; none if it will not say."""
     try:
-        run = functools.partial(run_command, timeout=_PATIENCE)
+        run = functools.partial(run_command, timeout=_COMMAND_TIMEOUT)
         return choose_backend(backend, os.environ).queues(run)
     except (Unavailable, ConfigError):
         return []
@@ -39,11 +39,11 @@ def queues(backend: str | Backend) -> list[str]:
 
 def job_script(options: Mapping[str, Any]) -> str:
     """What a cluster with these options would submit. Nothing is submitted, and nothing listens."""
-    fleet = Fleet(load_options(options, for_pool=False), "cluster")
+    manager = JobManager(load_options(options, for_pool=False), "cluster")
     try:
-        return fleet.job_script()
+        return manager.job_script()
     finally:
-        fleet.close()
+        manager.close()
 
 
 def python(n_workers: int, options: Mapping[str, Any]) -> str:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets
 
-from drmaapool.notebook import choices
-from drmaapool.notebook.markup import tag
-from drmaapool.notebook.panel import panel_of
-from drmaapool.notebook.subject import Subject
-from drmaapool.notebook.widgets import button, card, errors_to, show, styled
-from drmaapool.options import SPECS, Options, load_options
-from drmaapool.parsers import parse_count_or_zero
-from drmaapool.units import Duration, Size, format_duration, format_size
+from drmaapool.config.options import SPECS, Options, load_options
+from drmaapool.display import StatusSource, in_notebook
+from drmaapool.notebook import choices, markup
+from drmaapool.notebook.markup import Html, tag
+from drmaapool.notebook.output import WidgetOutput
+from drmaapool.notebook.panel import Panel, panel_of
+from drmaapool.notebook.widgets import button, card, controls, errors_to, show, styled
+from drmaapool.units import Duration, Size, format_duration, format_size, parse_count_or_zero
 
 if TYPE_CHECKING:
     from drmaapool.cluster.cluster import Cluster
@@ -30,6 +30,7 @@ _FIELDS = {
     "prologue": ("Prologue", "shell lines to run first, such as: module load python"),
 }
 _COUNTS = ("cpus", "gpus")
+_HEAD = tag("div.head", tag("b", "New cluster"))
 
 
 class Form:
@@ -37,6 +38,8 @@ class Form:
 
     def __init__(self, n_workers: int, options: Mapping[str, Any]) -> None:
         self._cluster: Cluster | None = None
+        self._panel: Panel | None = None
+        self._outputs: list[WidgetOutput] = []
         self._running = False
         given = {name: value for name, value in options.items() if value is not None}
         self._fixed = {k: v for k, v in given.items() if k not in (*_FIELDS, "backend")}
@@ -61,15 +64,17 @@ class Form:
             prologue,
         ]
         self._code, self._script, self._notice = (ipywidgets.HTML() for _ in range(3))
-        self._start = button("Start", "Start the cluster", self._start_cluster)
+        self._start = button("Start", "Start the cluster", self._start_cluster, self._notice)
         self._start.button_style = "primary"
-        self._stop = button("Close", "Close the cluster and end its jobs", self._close_cluster)
+        self._stop = button(
+            "Close", "Close the cluster and end its jobs", self._close_cluster, self._notice
+        )
         self._preview = ipywidgets.ToggleButton(description="Job script", tooltip="Preview it")
         self._card = card(
-            ipywidgets.HTML(tag("div.head", tag("b", "New cluster"))),
+            ipywidgets.HTML(_HEAD),
             styled(ipywidgets.GridBox(self._inputs), "part", "fields"),
             # Above all that changes size: a click that ends an edit must not see its button move.
-            styled(ipywidgets.HBox([self._start, self._stop, self._preview]), "part", "controls"),
+            styled(controls(self._start, self._stop, self._preview), "part"),
             self._notice,
             self._code,
             self._script,
@@ -93,8 +98,17 @@ class Form:
     def __repr__(self) -> str:
         return "<drmaapool's form, which needs a notebook that shows ipywidgets>"
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        return {**self._widget._repr_mimebundle_(), "text/plain": repr(self)}
+    def _ipython_display_(self) -> None:
+        if not in_notebook():
+            print(repr(self))
+            return
+        output = WidgetOutput(self._widget, self._picture(), repr(self))
+        self._outputs.append(output)
+        if self._panel is not None:
+            self._panel.outputs.append(output)
+
+    def _picture(self) -> Html:
+        return markup.card(_HEAD, Html(self._code.value))
 
     def _arguments(self) -> tuple[int, dict[str, Any]]:
         options = {"backend": self._backend.value}
@@ -112,6 +126,8 @@ class Form:
             if self._preview.value:
                 script = tag("pre", choices.job_script(options))
         self._code.value, self._script.value = code, script
+        for output in () if self._running else self._outputs:
+            output.update(self._picture(), last=True)
 
     def _change_backend(self, _: object) -> None:
         self._texts["queue"].value = ""
@@ -137,25 +153,24 @@ class Form:
             return
         self._set_running(True)
         self._stop.disabled = True
-        with errors_to(self._notice):
-            try:
-                from drmaapool.cluster.cluster import Cluster
+        try:
+            from drmaapool.cluster.cluster import Cluster
 
-                n_workers, options = self._arguments()
-                self._cluster = Cluster(n_workers, **options)
-            except BaseException:
-                self._set_running(False)
-                raise
-            panel = panel_of(Subject(self._cluster))
-            panel.on_close = lambda: self._set_running(False)
-            self._widget.children = [self._card, panel.widget]
-            self._stop.disabled = False
+            n_workers, options = self._arguments()
+            self._cluster = Cluster(n_workers, **options)
+        except BaseException:
+            self._set_running(False)
+            raise
+        panel = self._panel = panel_of(StatusSource.of_cluster(self._cluster))
+        panel.on_close = lambda: self._set_running(False)
+        panel.outputs.extend(self._outputs)
+        self._widget.children = [self._card, panel.widget]
+        self._stop.disabled = False
 
     def _close_cluster(self) -> None:
         self._stop.disabled = True
-        with errors_to(self._notice):
-            if self._cluster is not None:
-                self._cluster.close()
+        if self._cluster is not None:
+            self._cluster.close()
 
     def _set_running(self, running: bool) -> None:
         self._running = running

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import html
 import re
+import time
 from collections.abc import Iterable
 
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+from drmaapool.system.terminal import ESCAPE_SEQUENCE
+
 # A lone surrogate, as in a file name that is not UTF-8, cannot be sent to the browser.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
@@ -35,6 +37,12 @@ def card(*children: object) -> Html:
     return tag("div", *children, **{"class": "dp dp-card tex2jax_ignore mathjax_ignore"})
 
 
+def still(picture: Html) -> Html:
+    """The picture, under a line that says it is one."""
+    label = f"A still picture from {time.strftime('%Y-%m-%d %H:%M %Z')}."
+    return join([tag("div", tag("div.dim", label), **{"class": "dp"}), picture])
+
+
 def row(*children: object) -> Html:
     """One line of a ``div.grid``. Not a table, which every notebook styles in its own way."""
     return tag("div.row", *children)
@@ -49,14 +57,8 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def rough_time(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
 def _escape(value: object) -> str:
-    text = re.sub(r"\r\n?", "\n", _TERMINAL_CODE.sub("", str(value)))
+    text = re.sub(r"\r\n?", "\n", ESCAPE_SEQUENCE.sub("", str(value)))
     return html.escape(_UNPRINTABLE.sub("\ufffd", text))
 
 
@@ -67,7 +69,8 @@ STYLE = """<style>
   font: 13px/1.5 var(--jp-ui-font-family, system-ui, sans-serif);
   color: var(--jp-ui-font-color1, inherit); font-variant-numeric: tabular-nums; }
 .dp.dp-card { box-sizing: border-box; width: 100%; max-width: 740px; margin: 2px 0;
-  padding: 12px 16px; border: 1px solid var(--dp-line); border-radius: 8px; }
+  padding: 12px 16px; border: 1px solid var(--dp-line); border-radius: 8px;
+  container-type: inline-size; }
 .dp .dp-head { display: flex; flex-wrap: wrap; align-items: baseline; gap: 0 10px; }
 .dp .dp-head > b { font-size: 15px; font-weight: 600; }
 .dp .dp-end { margin-left: auto; }
@@ -80,7 +83,7 @@ STYLE = """<style>
 .dp .dp-grid { display: grid; gap: 3px 14px; align-items: baseline; overflow-wrap: anywhere; }
 .dp .dp-row { display: contents; }
 .dp .dp-wide { grid-column: 1 / -1; }
-.dp .dp-maps { grid-template-columns: fit-content(30%) minmax(60px, 1fr) auto 76px; }
+.dp .dp-maps { grid-template-columns: fit-content(30%) minmax(60px, 1fr) auto auto; }
 .dp .dp-jobs { grid-template-columns: max-content minmax(0, 1fr) fit-content(35%); }
 .dp .dp-failures { grid-template-columns: max-content fit-content(25%) minmax(0, 1fr) auto; }
 .dp .dp-bar { display: flex; align-self: center; height: 6px; border-radius: 3px;
@@ -98,6 +101,10 @@ STYLE = """<style>
   background: var(--dp-wash); white-space: pre-wrap; overflow-wrap: anywhere; }
 .dp details { margin-top: 6px; }
 .dp summary { cursor: pointer; }
+.dp.dp .dp-log { margin: 6px 0 0; }
+.dp.dp .dp-log:first-child { margin-top: 12px; }
+.dp.dp .dp-log [class*="Collapse-"] { padding: 0; border: 0; background: none; color: inherit;
+  font-weight: inherit; box-shadow: none; }
 .dp.dp.dp pre { margin: 10px 0 0; padding: 8px 10px; max-height: 260px; overflow: auto;
   border-radius: 5px; background: var(--dp-wash); color: inherit; font: 12px/1.5 var(--dp-mono);
   white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere; }
@@ -113,7 +120,7 @@ STYLE = """<style>
 .dp .dp-controls { flex-flow: row wrap; align-items: center; gap: 6px; overflow: visible; }
 .dp .dp-controls > * { margin: 0; }
 .dp .dp-controls .widget-text { width: 64px; }
-.dp .dp-controls > .dp-apart { margin-left: 18px; }
+.dp .dp-controls > .dp-controls { margin-right: 12px; }
 .dp .dp-controls > .dp-end { margin-left: auto; }
 .dp .dp-fields { grid-template-columns: repeat(auto-fill, minmax(150px, 1fr)); gap: 8px 12px; }
 .dp .dp-fields > * { flex-direction: column; align-items: stretch; width: auto; height: auto;
@@ -130,4 +137,16 @@ STYLE = """<style>
   box-shadow: none; }
 .dp.dp .jupyter-button.mod-primary { background: #2f6fba; color: #fff; }
 .dp.dp a { color: var(--jp-content-link-color, var(--dp-blue)); }
+@container (max-width: 520px) {
+  .dp :is(.dp-maps, .dp-jobs) { grid-template-columns: minmax(0, 1fr); row-gap: 6px; }
+  .dp :is(.dp-maps, .dp-jobs) > .dp-row { display: flex; flex-wrap: wrap; gap: 0 14px; }
+  .dp .dp-row > .dp-bar { flex: 1 0 calc(100% - 134px); margin: 6px 0; }
+  .dp .dp-maps .dp-code { width: 120px; }
+  .dp .dp-maps .dp-number { text-align: left; white-space: normal; } }
+/* After a still picture comes the output of its widget, which holds an error if that is gone. */
+.jp-OutputArea-child:has(> * > .dp-still) + :has(> .lm-Panel):not(:has(.dp)) { display: none; }
+/* Jupyter gives each widget this class, and an icon, when the kernel restarts. */
+.dp .dp-disconnected, .dp.jupyter-widgets-disconnected .dp-controls { display: none; }
+.dp.jupyter-widgets-disconnected .dp-disconnected { display: block; font-weight: 600; }
+:is(.dp, .dp *).jupyter-widgets-disconnected::before { content: none; }
 </style>"""

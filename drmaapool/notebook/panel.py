@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -10,122 +10,156 @@ from typing import Any
 
 import ipywidgets
 
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.errors import ConfigError
+from drmaapool.display import StatusSource, in_notebook
+from drmaapool.errors import ConfigError, Error
+from drmaapool.jobs.job import FINAL_STATES
 from drmaapool.notebook import overview
+from drmaapool.notebook.cells import cells
+from drmaapool.notebook.clicks import clicks
 from drmaapool.notebook.markup import tag
-from drmaapool.notebook.subject import Subject, View
-from drmaapool.notebook.widgets import button, card, errors_to, show, styled
+from drmaapool.notebook.output import WidgetOutput
+from drmaapool.notebook.proxy import through_proxy
+from drmaapool.notebook.sizing import Sizing
+from drmaapool.notebook.view import View, ViewBuilder
+from drmaapool.notebook.widgets import button, card, controls, show, styled
 
 _PAUSE = 0.5
 # With very many jobs a redraw takes longer. It then comes less often, to leave the driver its CPU.
 _MOST_CPU = 0.02
-_PROPOSED_MAXIMUM = 32
+_BUSY = "The buttons are off while a cell runs. With ipykernel 7 or newer they stay on."
+_LEFT_OVER = "From an earlier run of a cell. Its jobs have not ended."
 
-_open: dict[Fleet, Panel] = {}
+_open: dict[object, Panel] = {}
 
 
-def panel_of(subject: Subject) -> Panel:
+def panel_of(source: StatusSource) -> Panel:
     """The one panel of a pool or cluster, however often that is shown."""
-    panel = _open.get(subject.fleet)
+    panel = _open.get(source.status)
     if panel is None:
-        panel = _open[subject.fleet] = Panel(subject)
+        _watch_cells()
+        panel = _open[source.status] = Panel(source)
         # Not the kernel's event loop, which stands still while a cell waits for its map.
         threading.Thread(target=panel.follow, name="drmaapool-panel", daemon=True).start()
     return panel
 
 
+@functools.cache
+def _watch_cells() -> None:
+    def keep_in_sight(*_: object) -> None:
+        for panel in list(_open.values()):
+            panel.keep_in_sight()
+
+    if in_notebook():
+        cells().shell.events.register("post_run_cell", keep_in_sight)
+
+
 class Panel:
-    """The widgets that show one subject, until it closes.
+    """The widgets that show one pool or cluster, until it closes.
 
     Attributes:
         widget: All of them, to display.
+        outputs: Where they are displayed.
         on_close: Called, in the panel's thread, after the last redraw.
     """
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, source: StatusSource) -> None:
+        self.outputs: list[WidgetOutput] = []
         self.on_close: Callable[[], object] | None = None
-        self._subject: Subject | None = subject
-        view = subject.look()
-        self._parts = [ipywidgets.HTML(part) for part in overview.parts(view)]
-        self._notice = ipywidgets.HTML()
-        least, most = view.bounds
-        proposed = max(least, _PROPOSED_MAXIMUM) if least == most or math.isinf(most) else most
-        self._count = _number(least or 1, "Workers")
-        self._minimum = _number(0 if least == most else least, "Fewest workers")
-        self._maximum = _number(int(proposed), "Most workers")
+        self._views: ViewBuilder | None = ViewBuilder(source)
+        self._view = view = self._views.look()
+        self._parts = [ipywidgets.HTML() for _ in overview.parts(view)]
+        self._logs: dict[str, Any] = {}
+        self._log_list = ipywidgets.VBox()
+        self._notice = notice = ipywidgets.HTML()
+        self._busy = ipywidgets.HTML(tag("span.dim", _BUSY))
+        self._sizing = Sizing(self._source, notice)
         self._link = styled(ipywidgets.HTML(), "end")
-        self._dashboard = button("Dashboard", "Start dask's dashboard", self._start_dashboard)
+        self._dashboard = button("Dashboard", "Start dask's dashboard", self._show_link, notice)
         show(self._link, False)
-        controls = [
-            ipywidgets.HTML(tag("span.dim", "Workers")),
-            self._count,
-            button("Scale", "Keep this many workers", self._scale),
-            styled(self._minimum, "apart"),
-            ipywidgets.HTML(tag("span.dim", "to")),
-            self._maximum,
-            button("Adapt", "Follow the work, between these numbers of workers", self._adapt),
-            styled(self._dashboard, "end"),
-            self._link,
-        ]
-        self._controls = styled(ipywidgets.HBox(controls), "part", "controls")
-        self.widget = card(*self._parts, self._controls, self._notice)
+        show(self._dashboard, not view.status.sites)
+        self._controls = controls(*self._sizing.groups, styled(self._dashboard, "end"), self._link)
+        close = button("Close", "End its work and its jobs", lambda: self._source().close(), notice)
+        self._left_over = controls(ipywidgets.HTML(tag("b", _LEFT_OVER)), close)
+        clicks().answer(self._left_over)
+        self._buttons = [*self._sizing.buttons, self._dashboard, close]
+        styled(self._controls, "part")
+        self.widget = card(*self._parts, self._controls, self._busy, notice, self._log_list)
+        self._draw(view)
+
+    def display(self, text: str, *above: Any) -> None:
+        widget = ipywidgets.VBox([*above, self.widget])
+        self.outputs.append(WidgetOutput(widget, overview.page(self._view), text))
+
+    def keep_in_sight(self) -> None:
+        """Show it in the current cell if it has jobs, and its last output has been cleared."""
+        views = self._views
+        self.outputs = [output for output in self.outputs if not cells().is_cleared(output.run)]
+        if views is None or self.outputs:
+            return
+        status = views.source.status()
+        has_jobs = any(job.state not in FINAL_STATES for job in status.jobs)
+        kept = status.state == "open" and (has_jobs or status.min_workers)
+        if kept or any(each.active for each in status.maps):
+            self.display(repr(status), self._left_over)
 
     def follow(self) -> None:
-        """Redraw until the subject has closed, and then let go of it."""
-        subject = self._subject
-        assert subject is not None
+        """Redraw until the pool or cluster has closed, and then let go of it."""
+        views = self._views
+        assert views is not None
         try:
             while True:
                 began = time.thread_time()
-                self._draw(view := subject.look())
-                if view.phase == "closed":
+                self._draw(view := views.look())
+                if view.status.state == "closed":
                     break
                 time.sleep(max(_PAUSE, (time.thread_time() - began) / _MOST_CPU))
         finally:
             # ipywidgets keeps every widget, and through the buttons this panel, for ever.
-            self._subject = None
-            del _open[subject.fleet]
+            self._views = None
+            del _open[views.source.status]
         self._notice.value = ""
         if self.on_close is not None:
             self.on_close()
 
+    def _source(self) -> StatusSource:
+        views = self._views
+        if views is None:
+            raise Error("It has closed.")
+        return views.source
+
     def _draw(self, view: View) -> None:
+        self._view, status = view, view.status
         for widget, part in zip(self._parts, overview.parts(view), strict=True):
             widget.value = part  # Sent only if it differs.
-        show(self._controls, view.phase == "open")
+        self._draw_logs(view)
+        self._sizing.follow(status)
+        # A cluster that is the user's own has its own controls.
+        has_controls, delayed = status.state == "open" and not status.shared, clicks().delayed
+        show(self._controls, has_controls)
+        show(self._busy, has_controls and delayed)
+        show(self._left_over, status.state != "closed")
+        for each in self._buttons:
+            each.disabled = delayed
+        picture = overview.page(view)
+        for output in self.outputs:
+            output.update(picture, last=status.state == "closed")
 
-    def _scale(self) -> None:
-        self._act(lambda cluster: cluster.scale(self._count.value))
+    def _draw_logs(self, view: View) -> None:
+        """Each log is a widget, so that it stays open as its text grows and other jobs fail."""
+        listed = {job.id for job, _ in view.logs}
+        logs = {k: log for k, log in self._logs.items() if k in listed or log.selected_index == 0}
+        for job, text in view.logs:
+            if job.id not in logs:
+                log = ipywidgets.Accordion([ipywidgets.HTML()], titles=[overview.log_title(job)])
+                logs[job.id] = styled(log, "log")
+                clicks().answer(log)
+            logs[job.id].children[0].value = overview.log(job, text)
+        self._logs, self._log_list.children = logs, tuple(logs.values())
 
-    def _adapt(self) -> None:
-        self._act(self._adapt_between)
-
-    def _adapt_between(self, cluster: Any) -> None:
-        least, most = self._minimum.value, self._maximum.value
-        if least > most:
-            raise ConfigError(f"The fewest workers ({least}) cannot exceed the most ({most}).")
-        cluster.adapt(minimum=least, maximum=most)
-
-    def _start_dashboard(self) -> None:
-        self._dashboard.disabled = True
-        self._act(self._show_link)
-        self._dashboard.disabled = False
-
-    def _show_link(self, cluster: Any) -> None:
-        link = cluster.dashboard_link
+    def _show_link(self) -> None:
+        link = self._source().cluster().dashboard_link
         if not link:
             raise ConfigError("This cluster's `scheduler_options` turn the dashboard off.")
-        self._link.value = overview.dashboard(link)
+        self._link.value = overview.dashboard(through_proxy(link))
         show(self._dashboard, False)
         show(self._link, True)
-
-    def _act(self, action: Callable[[Any], object]) -> None:
-        subject = self._subject
-        if subject is not None:
-            with errors_to(self._notice):
-                action(subject.cluster())
-
-
-def _number(value: int, tooltip: str) -> Any:
-    return ipywidgets.BoundedIntText(value, min=0, max=max(value, 10**6), tooltip=tooltip)

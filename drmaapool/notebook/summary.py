@@ -7,9 +7,15 @@ import reprlib
 from drmaapool.notebook.markup import Html, card, plural, row, tag
 from drmaapool.notebook.overview import item_counts, job_table
 from drmaapool.notebook.timeline import timeline
-from drmaapool.pool.report import ItemFailure, Report, ResourceUse
+from drmaapool.pool.report import (
+    MEASURABLE_SECONDS,
+    ItemFailure,
+    Report,
+    ResourceUse,
+    describe_sites,
+)
+from drmaapool.protocol.packing import describe
 from drmaapool.units import format_size
-from drmaapool.worker.packing import describe
 
 _FAILURES = 10
 _ERROR_LENGTH = 300
@@ -24,7 +30,7 @@ def page(report: Report) -> Html:
         if report.failed > len(rows):
             rows.append(tag("div.wide.dim", f"and {report.failed - len(rows):,} more"))
         parts.append(tag("div.part.grid.failures", *rows))
-    notes = [*_escalations(report), *map(_use, report.usage)]
+    notes = [*describe_sites(report), *_escalations(report), *map(_use, report.usage)]
     if notes:
         parts.append(tag("div.part", *(tag("div", note) for note in notes)))
     return card(*parts)
@@ -51,7 +57,7 @@ def _escalations(report: Report) -> list[str]:
 
 def _use(use: ResourceUse) -> str:
     asked = f" of its {format_size(use.asked.memory)}" if use.asked.memory else ""
-    return (
-        f"A worker used up to {use.peak_memory / 1024**2:,.0f}MB{asked}, "
-        f"and {use.cpus:.2f} of {plural(use.asked.cpus or 1, 'CPU')} while busy."
-    )
+    text = f"A worker used up to {use.peak_memory / 1024**2:,.0f}MB{asked}"
+    if use.busy_seconds >= MEASURABLE_SECONDS:
+        text += f", and {use.cpus:.2f} of {plural(use.asked.cpus or 1, 'CPU')} while busy"
+    return f"{text}."

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from drmaapool.cluster.job import Job
-from drmaapool.notebook.markup import Html, join, plural, rough_time, tag
+from drmaapool.jobs.job import Job
+from drmaapool.notebook.markup import Html, join, plural, tag
 from drmaapool.pool.report import Stretch
-from drmaapool.units import format_duration
+from drmaapool.units import format_duration, rough_time
 
 _WIDTH = 1000
 _LANE = 20

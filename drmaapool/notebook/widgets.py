@@ -9,7 +9,8 @@ from typing import Any
 import ipywidgets
 
 from drmaapool.errors import Error
-from drmaapool.notebook.markup import STYLE, tag
+from drmaapool.notebook.clicks import clicks
+from drmaapool.notebook.markup import tag
 
 
 def styled(widget: Any, *classes: str) -> Any:
@@ -19,12 +20,26 @@ def styled(widget: Any, *classes: str) -> Any:
 
 
 def card(*children: Any) -> Any:
-    return styled(ipywidgets.VBox([ipywidgets.HTML(STYLE), *children]), "card").add_class("dp")
+    widget = styled(ipywidgets.VBox(children), "card").add_class("dp")
+    clicks().answer(widget)
+    return widget
 
 
-def button(text: str, tooltip: str, action: Callable[[], object]) -> Any:
+def controls(*children: Any) -> Any:
+    return styled(ipywidgets.HBox(children), "controls")
+
+
+def button(text: str, tooltip: str, action: Callable[[], object], notice: Any) -> Any:
+    """A button that acts at once or not at all, and puts its errors in ``notice``."""
+
+    def click(_: object) -> None:
+        with errors_to(notice):
+            if clicks().delayed:
+                raise Error(f"{text} was pressed while a cell ran, and did nothing.")
+            action()
+
     widget = ipywidgets.Button(description=text, tooltip=tooltip)
-    widget.on_click(lambda _: action())
+    widget.on_click(click)
     return widget
 
 

@@ -1,340 +1,382 @@
-"""The thread that keeps a pool's workers busy.
+"""The thread in which a pool's dispatcher runs.
 
-Everything that happens (new work, a job that joins, results) is an event on one queue. After each
-run of events the engine makes one pass: collect items, place batches, adjust the jobs wanted.
+Everything that happens (new work, a job that joins, results) is an event on one queue. The thread
+passes each run of events to the dispatcher, and then has the site carry out what that has decided.
+It pickles items and unpickles results, and waits for no file and no connection.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import copy
+import dataclasses
 import functools
-import itertools
+import math
+import os
 import queue
 import threading
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.errors import Error
-from drmaapool.needs import Resources
-from drmaapool.pool.callbacks import Callbacks
-from drmaapool.pool.hopeless import reject_doomed, reject_too_long
-from drmaapool.pool.hosts import HostHealth
-from drmaapool.pool.interrupts import interrupt_put_off
-from drmaapool.pool.loading import next_load
-from drmaapool.pool.placement import Placement
+from drmaapool.config.options import Options
+from drmaapool.dispatch.dispatcher import Dispatcher
+from drmaapool.dispatch.work import Work
+from drmaapool.display import StatusSource
+from drmaapool.errors import ConfigError, Error, RunStopped
+from drmaapool.jobs.events import JobJoined
+from drmaapool.pool.interrupts import defer_interrupt
 from drmaapool.pool.progress import Progress
-from drmaapool.pool.report import Recorder
-from drmaapool.pool.seats import Flight, Post, Seat
-from drmaapool.pool.staffing import Staffing
-from drmaapool.pool.verdicts import Verdicts
-from drmaapool.pool.work import PackedFunction, Work
-from drmaapool.worker.messages import Died, Frame, Overdue, Results, Returned
+from drmaapool.pool.recorder import Recorder
+from drmaapool.pool.status import MapList
+from drmaapool.pool.steering import Steering, refuse_pool_if_stopped, stopped_error
+from drmaapool.protocol.functions import PackedFunction
+from drmaapool.protocol.messages import Frame
+from drmaapool.sites.choice import open_site
+from drmaapool.sites.events import SiteClosed
+from drmaapool.status import Status
+from drmaapool.system.forks import check_process
+from drmaapool.system.threads import SerialThread
+from drmaapool.worker.in_driver import Setup
 
 if TYPE_CHECKING:
-    from drmaapool.pool.cluster import PoolCluster
-    from drmaapool.pool.courier import Courier
+    from drmaapool.sites.pool_cluster import PoolCluster
 
-Word = Results | Overdue | Returned | Died
-
-_TICK = 0.2
-_IDLE_TICK = 1.0
+# The dispatcher acts after at most this many events, before it takes more.
+_EVENTS_AT_ONCE = 256
+# A stopped pool looks this often, in seconds, whether the script's other pools are done.
+_OTHER_POOLS_EVERY = 0.2
 
 
 class Engine:
-    """Runs work on a fleet's jobs. Its public methods may be called from any thread."""
+    """Runs work on a site. Its public methods may be called from any thread.
+
+    Attributes:
+        floor: How many workers are kept without work.
+        ceiling: The most workers at once.
+        maps: The current and recent maps.
+        callbacks: The thread of the user's callbacks.
+        storage: The thread that writes checkpoints, and shows what calls print.
+        lock: While it is held the pool does not close, so work can be checked and added.
+        at_close: Each is called when all work has ended.
+    """
 
     def __init__(
-        self, fleet: Fleet, ceiling: int, initializer: PackedFunction | None, max_items: int | None
+        self,
+        options: Options,
+        initializer: PackedFunction | None,
+        max_items: int | None,
+        setup: Setup,
     ) -> None:
-        self.fleet = fleet
-        self.recorder = Recorder()
-        self.staffing = Staffing(fleet, ceiling)
-        self.progress = Progress(fleet)
-        self.callbacks = Callbacks()
+        refuse_pool_if_stopped()
+        self.options = options
+        self.site = site = open_site(options)
+        self.floor, self.ceiling = 0, options.processes or site.usual_size
+        self._ceiling_follows_node = site.fills_node and not (options.processes or site.capacity)
         self.accepting = True
-        self._initializer = initializer
-        self._max_items = max_items
-        self._health = HostHealth()
-        self._verdicts = Verdicts(fleet, self.recorder, self._health)
+        self.closed = False
+        self.recorder = Recorder(site, self._run_in_thread, self.wake, setup)
+        self.callbacks = SerialThread("callbacks")
+        self.storage = SerialThread("checkpoints")
+        self._dispatcher = Dispatcher(
+            site,
+            self.recorder,
+            self.ceiling,
+            max_memory=options.max_memory,
+            initializer=initializer,
+            max_items=max_items,
+        )
+        self.maps = MapList()
+        self.progress = Progress(site, self.maps, functools.partial(self.status, brief=True))
+        self._pid = os.getpid()
         self._events: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._admitting = threading.RLock()
+        self.lock = threading.RLock()
+        self.at_close: list[Callable[[], object]] = []
         self._starting = threading.Lock()
-        self._cluster: PoolCluster | None = None
-        self._courier: Courier | None = None
-        self._ending: Error | None = None
-        self._works: dict[Work, None] = {}
-        self._posts: dict[str, Post] = {}
-        self._fallen: list[tuple[Post, float]] = []
-        self._flights: dict[int, Flight] = {}
-        self._flight_ids = itertools.count(1)
-        self._starving = False
-        self._ticked = 0.0
-        self._thread = threading.Thread(target=self._run, name="drmaapool-engine", daemon=True)
+        self._started = False
+        self._final_error: Error | None = None
+        self._failure: Error | None = None
+        self._stopping = False
+        site.listener = self._queue_event
+        if site.folder is not None:
+            brief = functools.partial(self.status, brief=True)
+            self._steering = Steering(
+                site.folder, site.log, brief, self._notable_items, self.resize, self.stop
+            )
+            self.at_close.append(self._steering.close)
+        self._thread = threading.Thread(target=self._run, name="drmaapool-dispatch", daemon=True)
         self._thread.start()
-        fleet.listeners.append(self.wake)
         atexit.register(self.terminate)
+        if site.shared:
+            try:
+                self._start_site()
+            except BaseException:
+                self.terminate()
+                raise
 
-    def wake(self) -> None:
-        self._events.put(None)
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a copy in a forked child, which must leave the workers alone."""
+        return os.getpid() != self._pid
+
+    @property
+    def workers(self) -> int:
+        """How many can be at work now."""
+        return self._dispatcher.workers
+
+    @property
+    def size(self) -> int:
+        """The ceiling; on a shared cluster, no more than the workers that it has."""
+        return min(self.ceiling, max(1, self.site.threads)) if self.site.shared else self.ceiling
+
+    @property
+    def possible(self) -> int:
+        """How many workers there is any use in reading input ahead for."""
+        return self._dispatcher.demand.possible(max(self.workers, self.site.threads))
+
+    def wake(self, work: Work) -> None:
+        """Have the dispatcher look at a piece of work that has changed."""
+        self._events.put(functools.partial(self._dispatcher.refresh, work))
+
+    def check_process(self) -> None:
+        check_process(self._pid)
+
+    def check_not_stopped(self) -> None:
+        check_process(self._pid)
+        if isinstance(self._failure, RunStopped):
+            raise stopped_error()
 
     def check_running(self) -> None:
-        if self.fleet.inherited:
-            raise ValueError("A pool cannot be used in a forked child of its process.")
+        self.check_not_stopped()
         if not self.accepting:
-            raise ValueError("Pool not running")
+            raise ValueError(
+                f"Pool not running: {self._failure}" if self._failure else "Pool not running"
+            )
 
     def add(self, work: Work) -> None:
-        with self._admitting:
+        with self.lock:
             self.check_running()
-            self._events.put(functools.partial(self._works.setdefault, work))
+            self._events.put(functools.partial(self._dispatcher.add, work))
+
+    def start(self, work: Work) -> None:
+        """Do the part of the caller's thread, once the work has been added."""
+        self._start_site()
+
+    def set_bounds(self, floor: int, ceiling: int) -> None:
+        self.check_process()
+        self.site.start_over(self.site.shape)
+        with self.lock:
+            self._ceiling_follows_node = False
+            self.floor, self.ceiling = floor, ceiling
+            self._events.put(self._apply_bounds)
+
+    def resize(self, ceiling: int) -> None:
+        with self.lock:
+            self.set_bounds(min(self.floor, ceiling), ceiling)
+
+    def stop(self) -> None:
+        """Start no more items, and shut down when those that are running have ended.
+
+        Work is still accepted until then: an error would have the script terminate the pool.
+        """
+        self._events.put(functools.partial(self._apply_bounds, stop=True))
+
+    def status(self, *, brief: bool = False) -> Status:
+        """With ``brief``, what takes longer in a larger pool is left out: jobs, items, reasons."""
+        self.check_process()
+        site, closed = self.site, self.closed
+        maps = tuple(self.maps.statuses(with_rate=not self._stopping))
+        status = site.status(brief=brief)
+        # A site without jobs keeps its last count of threads when all workers have gone.
+        if site.threads and (closed or (not self.workers and any(each.active for each in maps))):
+            status = dataclasses.replace(status, workers=0)
+        unbounded = site.shared and self.ceiling == site.usual_size
+        status = dataclasses.replace(
+            status,
+            state="closed" if closed else "open" if self.accepting else "closing",
+            min_workers=self.floor,
+            max_workers=math.inf if unbounded else self.ceiling,
+            maps=maps,
+            done=self.recorder.done_count,
+            failed=self.recorder.failed_count,
+            retried=self.recorder.retried_count,
+        )
+        if brief:
+            return status
+        running = tuple(self.maps.running(self._dispatcher.jobs.copy().values()))
+        for_workers = f"a worker; {status.summary}"
+        if self._stopping:
+            for_workers = "nothing, since the pool is stopping"
+        elif len(running) >= self.ceiling:
+            for_workers = f"a worker; the pool is at its ceiling of {self.ceiling:,}"
+        waiting = (*self.maps.reasons(for_workers), *status.waiting)
+        return dataclasses.replace(status, running=running, waiting=waiting)
+
+    def status_source(self, kind: str) -> StatusSource:
+        set_bounds = self.set_bounds if self.options.sites else None
+        return StatusSource(
+            kind,
+            True,
+            self.status,
+            self.cluster,
+            self.site.dask_cluster,
+            self.terminate,
+            set_bounds,
+        )
 
     def cluster(self) -> PoolCluster:
-        """The dask cluster, started on first use.
-
-        The caller's own thread imports dask, which is not safe beside the caller's other imports.
-        Jobs are submitted meanwhile.
-        """
-        if self._cluster is None:
-            with interrupt_put_off(), self._starting:
-                if self._cluster is None:
-                    if self._ending is not None:
-                        raise ValueError("Pool not running")
-                    from drmaapool.pool.cluster import PoolCluster
-
-                    cluster = PoolCluster(self.fleet, self, self.staffing, self.wake)
-                    self._courier = cluster.courier(self._initializer, self._max_items)
-                    self._cluster = cluster
-                    # Exit hooks run in reverse order, and the cluster has just added its own.
-                    atexit.unregister(self.terminate)
-                    atexit.register(self.terminate)
-            self.wake()
-        return self._cluster
+        """The dask cluster; if it is the pool's own, started on first use."""
+        self._start_site()
+        if (cluster := self.site.dask_cluster()) is None:
+            raise ConfigError(
+                f"This pool runs on {self.site.describe()}, so it has no one dask cluster in this "
+                "process. Use its `status()` and `resize()`, or make a `Cluster`."
+            )
+        return cluster  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Take no more work, and shut down when what there is has been done."""
-        with self._admitting:
+        # In a forked child, a thread that is gone may hold the lock.
+        with contextlib.nullcontext() if self.inherited else self.lock:
             self.accepting = False
-        self.wake()
+        self._events.put(None)
 
     def join(self) -> None:
-        if not self.fleet.inherited:
-            self._events.put(self._hurry)
+        if not self.inherited:
+            self._events.put(self._finish_streams)
             self._thread.join()
             self.callbacks.join()
 
-    def terminate(self) -> None:
-        if self.fleet.inherited:
+    def terminate(self, error: Error | None = None) -> None:
+        if self.inherited:
             return
+        self._final_error = (
+            self._final_error or error or Error("The pool was terminated before this was done.")
+        )
         self.close()
-        self._ending = self._ending or Error("The pool was terminated before this was done.")
-        self.wake()
         if threading.current_thread() is not self._thread:
             # Bounded, because that thread may be stuck in the user's own pickling code.
             self._thread.join(30)
-            self.fleet.close()
+            if self._thread.is_alive():
+                self.site.close()
 
-    def job_joined(self, job_id: str) -> None:
-        self._events.put(functools.partial(self._join, job_id))
+    def _start_site(self) -> None:
+        """The caller's own thread imports dask, which is not safe beside its other imports.
 
-    def job_said(self, job_id: str, message: Word, frames: list[Frame]) -> None:
-        self._events.put(functools.partial(self._hear, message, frames))
+        Jobs are submitted meanwhile.
+        """
+        if self._started:
+            return
+        with defer_interrupt(), self._starting:
+            if not self._started:
+                self.check_not_stopped()
+                if self._final_error is not None:
+                    raise ValueError("Pool not running")
+                self.site.start(self)
+                self._started = True
+                # Exit hooks run in reverse order, and the site may have just added its own.
+                atexit.unregister(self.terminate)
+                atexit.register(self.terminate)
+        self._events.put(None)
 
-    def job_left(self, job_id: str) -> None:
-        self._events.put(functools.partial(self._leave, job_id))
+    def _apply_bounds(self, *, stop: bool = False) -> None:
+        self._stopping |= stop
+        with self.lock:
+            bounds = (0, 0) if self._stopping else (self.floor, self.ceiling)
+        self._dispatcher.set_bounds(*bounds)
+
+    def _notable_items(self) -> dict[str, Any]:
+        running = self.maps.longest(self._dispatcher.jobs.copy().values())
+        return {"failures": list(self.recorder.recent_failures.copy()), "running": running}
+
+    def _run_in_thread(self, function: Callable[[], object]) -> None:
+        self._events.put(function)
+
+    def _queue_event(self, job_id: str, event: Any, frames: list[Frame], release: Any) -> None:
+        self._events.put(functools.partial(self._receive, job_id, event, frames, release))
+
+    def _receive(self, job_id: str, event: Any, frames: list[Frame], release: Any) -> None:
+        if type(event) is SiteClosed:
+            if self._final_error is None:
+                self._final_error = self._failure = event.error
+        elif self._final_error is None:
+            if self._ceiling_follows_node and type(event) is JobJoined:
+                self._fill_nodes(event)
+            self._dispatcher.receive(job_id, event, frames, time.monotonic())
+        if release is not None:
+            self.storage.run(release)  # Results count as in flight until they are stored.
+
+    def _fill_nodes(self, job: JobJoined) -> None:
+        """Round the default ceiling up to whole nodes, since those are paid for."""
+        with self.lock:
+            if self._ceiling_follows_node and job.shape == self.site.shape:
+                self.set_bounds(self.floor, self.ceiling + -self.ceiling % job.workers)
+
+    def _finish_streams(self) -> None:
+        for work in self._dispatcher.works:
+            work.hurry()
 
     def _run(self) -> None:
+        dispatcher, due = self._dispatcher, 0.0
         try:
-            while self._ending is None:
-                self._take_events()
-                self._pass(time.monotonic())
-                if not self.accepting and self._events.empty() and self._idle():
+            while self._final_error is None:
+                self._take_events(max(0.0, due - time.monotonic()))
+                due = dispatcher.dispatch(time.monotonic())
+                self.site.flush()
+                if not self.accepting and self._is_idle():
                     break
+                if self._stopping and not dispatcher.busy and self._final_error is None:
+                    due = min(due, time.monotonic() + _OTHER_POOLS_EVERY)
+                    if self._steering.finish_stop():
+                        self._failure = self._final_error = stopped_error()
         except BaseException as error:
-            self.fleet.keep_logs()
-            self.fleet.journal.warning(f"The pool has failed:\n{traceback.format_exc()}")
-            self._ending = Error(f"The pool has failed: {error!r}")
+            self.site.keep_logs()
+            self.site.log.warning(f"The pool has failed:\n{traceback.format_exc()}")
+            self._final_error = self._failure = Error(f"The pool has failed: {error!r}")
         finally:
             self._shut_down()
 
-    def _idle(self) -> bool:
-        return all(work.idle for work in self._works)
+    def _is_idle(self) -> bool:
+        return self._events.empty() and all(work.idle for work in self._dispatcher.works)
 
-    def _take_events(self) -> None:
+    def _take_events(self, timeout: float) -> None:
         try:
-            event = self._events.get(timeout=_IDLE_TICK if self._idle() else _TICK)
-            for _ in range(self._events.qsize()):
+            for taken in range(_EVENTS_AT_ONCE):
+                event = self._events.get(not taken, timeout)
                 if event is not None:
                     event()
-                event = self._events.get_nowait()
         except queue.Empty:
             return
-        if event is not None:
-            event()
 
     def _shut_down(self) -> None:
+        error = self._final_error = self._final_error or Error("The pool has closed.")
         self.close()
-        error = self._ending = self._ending or Error("The pool has closed.")
-        self._flights.clear()
         try:
-            while not self._events.empty():
-                self._take_events()
-            for work in self._works:
-                work.stop(copy.copy(error))
-            self.progress.update([], 0, time.monotonic())
-            with self._starting:
-                if self._cluster is not None:
-                    self._cluster.close()
+            self._take_new_work()
+            for work in list(self._dispatcher.works):
+                work.abandon(copy.copy(error))
+            self.storage.close()
+            self.storage.join()
+            self.progress.close()
+            self.recorder.log_end()
+            for function in self.at_close:
+                function()
         finally:
-            self.fleet.close()
-            self.callbacks.close()
-            atexit.unregister(self.terminate)
+            try:
+                with self._starting:
+                    self.site.close()
+            finally:
+                self.closed = True
+                self.recorder.close()
+                self.callbacks.close()
+                atexit.unregister(self.terminate)
 
-    # Events.
-
-    def _hurry(self) -> None:
-        for work in self._works:
-            work.hurry()
-
-    def _join(self, job_id: str) -> None:
-        with self.fleet.reading() as ledger:
-            post = self._posts[job_id] = Post(ledger.jobs[job_id], time.monotonic())
-            if post.host in ledger.excluded and self.fleet.backend.can_exclude_hosts:
-                post.draining = post.entry.expiring = True
-
-    def _leave(self, job_id: str) -> None:
-        post = self._posts.pop(job_id, None)
-        if post is not None and post.busy:
-            for flight in post.flights:
-                self._flights.pop(flight.id, None)
-                flight.task = None
-            self._fallen.append((post, time.monotonic()))
-
-    def _hear(self, message: Word, frames: list[Frame]) -> None:
-        flight, now = self._flights.get(message.batch), time.monotonic()
-        if flight is None:
-            return
-        if isinstance(message, Overdue):
-            self._verdicts.overdue(flight, message)
-            return
-        if isinstance(message, Results):
-            self._verdicts.results(flight, message, frames, now)
-            if message.usage is None:
-                return
-        elif isinstance(message, Returned):
-            self._verdicts.returned(flight, message)
-        else:
-            self._verdicts.died(flight, message, now)
-        seat = flight.seat
-        if seat.flights[0] is flight:
-            seat.flights[-1].began = now
-        seat.flights.remove(flight)
-        seat.post.idle_since = now
-        del self._flights[flight.id]
-        if self._courier is not None:
-            self._courier.landed(flight)
-
-    # One pass.
-
-    def _pass(self, now: float) -> None:
-        self._settle_fallen(now)
-        workers = min(self.staffing.ceiling, sum(len(post.seats) for post in self._posts.values()))
-        for work in list(self._works):
-            if work.over:
-                del self._works[work]
-                self.progress.finish(work.tally)
-            else:
-                work.collect(workers, self._starving)
-        self._judge_hosts()
-        if self._courier is not None:
-            for flight in self._flights.values():
-                if not flight.aborted and flight.work.unwanted(flight.span):
-                    self._courier.abort(flight)
-            self._place(self._courier, now)
-        self._give_up_on_hopeless(now)
-        waiting: Counter[Resources] = Counter()
-        for work in self._works:
-            waiting.update({shape: len(backlog) for shape, backlog in work.backlogs.items()})
-        for post, reason in self.staffing.update(waiting, self._posts.values(), now):
-            if self._courier is not None and post.id in self._posts:
-                del self._posts[post.id]
-                self._courier.hub.dismiss(post.id, reason)
-                self.wake()
-        if now - self._ticked >= _TICK / 2:
-            self._ticked = now
-            self.progress.update(self._works, workers, now)
-            if self._courier is not None:
-                self._courier.check(self._flights.values())
-                self._courier.tidy(self._posts.values(), self._flights.values(), len(self._works))
-
-    def _settle_fallen(self, now: float) -> None:
-        for post, when in list(self._fallen):
-            # The batch system may yet say that the job ran out of memory.
-            undecided = self.fleet.options.max_memory and post.entry.phase == "lost"
-            if not undecided or now - when > 5:
-                self._fallen.remove((post, when))
-                self._verdicts.lost(post, when)
-
-    def _judge_hosts(self) -> None:
-        posts = [post for post in self._posts.values() if not post.entry.expiring]
-        hosts = {post.host for post in posts}
-        for host in sorted(hosts) if len(hosts) > 1 else ():
-            if why := self._health.verdict(host, hosts):
-                hosts.remove(host)
-                with self.fleet.changing() as ledger:
-                    ledger.exclude(host, why)
-                    for post in self._posts.values():
-                        if post.host == host:
-                            post.draining = post.entry.expiring = True
-
-    def _place(self, courier: Courier, now: float) -> None:
-        staffing = self.staffing
-        placement = Placement(
-            self._posts.values(), self._health, staffing.ceiling, staffing.capacity, now
-        )
-        for seat in placement.idle_seats():
-            for work in self._works:
-                if self._fill(seat, work, placement, courier, now):
-                    # Take turns, so that an endless map starves no other.
-                    self._works[work] = self._works.pop(work)
-                    break
-        if sum(any(work.backlogs.values()) for work in self._works) == 1:
-            for seat in placement.seats_to_top_up():
-                self._fill(seat, seat.flights[0].work, placement, courier, now)
-        if placement.starving and not self._starving:
-            self.wake()
-        self._starving = placement.starving
-
-    def _fill(
-        self, seat: Seat, work: Work, placement: Placement, courier: Courier, now: float
-    ) -> bool:
-        """Send the worker a batch of this work, if it has one that the worker may run."""
-        if courier.better_left(work, seat.post, self._posts.values(), now):
-            return False
-        load = next_load(work, seat, placement, self._verdicts)
-        if load is None:
-            return False
-        flight = Flight(next(self._flight_ids), work, load.span, seat, now, seat.fresh(now))
-        courier.send(flight, load.functions, load.frames, work.sizer.budget(flight.size))
-        seat.flights.append(flight)
-        seat.used = True
-        self._flights[flight.id] = flight
-        return True
-
-    def _give_up_on_hopeless(self, now: float) -> None:
-        with self.fleet.reading() as ledger:
-            doomed = {shape: d.error for shape, d in ledger.demands.items() if d.error}
-        for shape, error in doomed.items():
-            waiting = [work for work in self._works if work.backlogs.get(shape)]
-            # Before anyone is told, so that work added in answer gets a fresh try.
-            if waiting or not self.staffing.floor:
-                self.staffing.start_over(shape)
-            for work in waiting:
-                reject_doomed(work, shape, error, self._verdicts)
-        for post in self._posts.values():
-            if post.too_short and post.seats[0].fresh(now):
-                reject_too_long(self._works, post, now, self._verdicts)
+    def _take_new_work(self) -> None:
+        """Empty the queue, so that work which was added at the last moment is ended too."""
+        while not self._events.empty():
+            try:
+                self._take_events(0)
+            except Exception:
+                self.site.log.info(traceback.format_exc())

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import concurrent.futures
-import concurrent.futures.thread
+import itertools
 import multiprocessing
+import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from drmaapool.errors import ConfigError
-from drmaapool.pool.calls import CallWork
-from drmaapool.pool.condition import LazyCondition
+from drmaapool.errors import ConfigError, Error
+from drmaapool.pool.awaited import AwaitedFutures, error_of_skipped
+from drmaapool.pool.base import BasePool, MapOptions
+from drmaapool.pool.calls import CallWork, Skipped
 from drmaapool.pool.engine import Engine
-from drmaapool.pool.front import Front, MapOptions
+from drmaapool.pool.failed_items import caused_by, failure_of, keep_results
 from drmaapool.pool.maps import MapWork, StreamWork
-from drmaapool.pool.results import IMapIterator, StreamSink
+from drmaapool.pool.results import INTERRUPTED, IMapIterator, StreamSink
+from drmaapool.protocol.snapshots import holds_futures
+from drmaapool.system.internals import (
+    ExecutorInternals,
+    run_before_threads_exit,
+    use_lazy_condition,
+)
 
 if TYPE_CHECKING:
-    from typing_extensions import ParamSpec, Unpack
+    from typing_extensions import Unpack
 
-    from drmaapool.options import PoolOptions
-
-    P = ParamSpec("P")
+    from drmaapool.config.options import PoolOptions
 
 T = TypeVar("T")
 
@@ -38,9 +44,12 @@ def _finish_all() -> None:
         engine.join()
 
 
-# A program waits at exit for its futures, as with the standard executors. That must come before
-# their own hook, which stops the thread pools that dask needs; `atexit` is too late for that.
-threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+# A program waits at exit for its futures, as with the standard executors.
+run_before_threads_exit(_finish_all)
+
+
+class _Terminated(Error, BrokenProcessPool):
+    """What a running call raises once the executor's workers are terminated."""
 
 
 class Future(concurrent.futures.Future[T]):
@@ -48,7 +57,7 @@ class Future(concurrent.futures.Future[T]):
 
     def __init__(self, calls: CallWork, broken: list[BaseException]) -> None:
         super().__init__()
-        self._condition = LazyCondition()  # type: ignore[assignment]
+        use_lazy_condition(self)
         self._calls = calls
         self._index = -1
         self._broken = broken
@@ -69,11 +78,15 @@ class Future(concurrent.futures.Future[T]):
     def _settle(self, value: Any, error: BaseException | None) -> None:
         if error is None:
             self.set_result(value)
-            return
-        error = _as_broken(error)
-        if isinstance(error, BrokenProcessPool):
-            self._broken[:] = [error]
-        self.set_exception(error)
+        elif not isinstance(error, Skipped):
+            error = _as_broken(error)
+            if isinstance(error, BrokenProcessPool):
+                self._broken[:] = [error]
+            self.set_exception(error)
+        elif error.error is None:
+            self._abandon()
+        else:
+            self.set_exception(error_of_skipped(error.error))
 
     def _abandon(self) -> None:
         super().cancel()
@@ -83,12 +96,10 @@ class Future(concurrent.futures.Future[T]):
 def _as_broken(error: BaseException) -> BaseException:
     if not getattr(error.__cause__, "in_initializer", False):
         return error
-    broken = BrokenProcessPool(f"The initializer failed: {error!r}")
-    broken.__cause__ = error
-    return broken
+    return caused_by(BrokenProcessPool(f"The initializer failed: {error!r}"), error)
 
 
-class Executor(Front, concurrent.futures.Executor):
+class Executor(BasePool, ExecutorInternals, concurrent.futures.Executor):
     """A `concurrent.futures.ProcessPoolExecutor` whose workers are batch jobs.
 
     Args:
@@ -124,15 +135,25 @@ class Executor(Front, concurrent.futures.Executor):
         super().__init__(
             max_workers, initializer, initargs, max_tasks_per_child, options, settle_in_thread=True
         )
-        self._maps: weakref.WeakSet[MapWork] = weakref.WeakSet()
         self._broken: list[BaseException] = []
+        self._awaited = AwaitedFutures(self._calls, self._engine.start)
         _engines.add(self._engine)
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Start ``fn(*args, **kwargs)``. Many small calls are batched."""
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Start ``fn(*args, **kwargs)``. Many small calls are batched.
+
+        A future anywhere in the arguments arrives as its result, and the call waits for that
+        without a worker. If the future fails or is cancelled, so is the call.
+        """
         self._check_open()
         future: Future[T] = Future(self._calls, self._broken)
-        future._index = self._call((fn, args, kwargs), future)
+        try:
+            future._index = self._call((fn, args, kwargs), future)
+        except ValueError:
+            self._check_open()  # Another thread may have shut it down meanwhile.
+            raise
+        if future._index in self._calls.held:
+            self._awaited.watch(future._index)
         return future
 
     def map(
@@ -147,34 +168,60 @@ class Executor(Front, concurrent.futures.Executor):
         """As the built-in `map`. It also takes the keywords of `Pool.map`.
 
         The input is read at once, unless ``buffersize`` says how far ahead of the results to read.
+        Items that hold futures become calls of `submit`.
         """
         self._check_open()
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be None or > 0")
         deadline = None if timeout is None else time.monotonic() + timeout
+        if buffersize is None and iterables:
+            iterables, found = zip(*map(_look_for_futures, iterables), strict=True)
+            if any(found) and options:
+                raise ConfigError(
+                    f"A map over futures takes no `{next(iter(options))}`, since each item is a "
+                    "call of `submit`. Leave it out, or map over the futures' results."
+                )
+            if any(found):
+                submitted: Any = super().map(fn, *iterables, timeout=timeout)
+                return _MapResults.of(submitted, None)
         star = len(iterables) != 1
         items = zip(*iterables, strict=False) if star else iterables[0]
-        work: MapWork
-        if buffersize is None:
-            work = self._work(MapWork, fn, chunksize, options, star=star)
-            sink = StreamSink(ordered=True, on_change=lambda: None)
-            self._map(work, items, sink)
-            results: IMapIterator[T] = IMapIterator(sink, work.cancel)
-        else:
-            work = self._work(StreamWork, fn, chunksize, options, star=star)
-            results = self._stream(work, items, ordered=True, window=buffersize)
-        self._maps.add(work)
-        return _until(results, deadline)
+        try:
+            if buffersize is None:
+                work = self._work(MapWork, fn, chunksize, options, star=star)
+                work.takes_snapshots = True
+                sink = StreamSink(ordered=True, on_change=lambda: None)
+                self._map(work, items, sink)
+                results: IMapIterator[T] = IMapIterator(sink, work.cancel)
+            else:
+                stream = self._work(StreamWork, fn, chunksize, options, star=star)
+                results = self._stream(stream, items, ordered=True, window=buffersize)
+        except ValueError:
+            self._check_open()  # Another thread may have shut it down meanwhile.
+            raise
+        return _MapResults.of(results, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the jobs once those already made are done."""
         self._engine.close()
-        if cancel_futures and not self._engine.fleet.inherited:
+        if cancel_futures and not self._engine.inherited:
             self._calls.cancel_waiting()
-            for work in list(self._maps):
-                work.stop(concurrent.futures.CancelledError())
+            for work in self._engine.maps.active().values():
+                if isinstance(work, MapWork):
+                    work.stop(concurrent.futures.CancelledError())
         if wait:
             self._engine.join()
+
+    def terminate_workers(self) -> None:
+        """Cancel the calls that wait, and end the jobs. Running calls raise `BrokenProcessPool`."""
+        self.shutdown(wait=False, cancel_futures=True)
+        self._engine.terminate(_Terminated("The executor's workers were terminated."))
+
+    def kill_workers(self) -> None:
+        """As `terminate_workers`: the batch system chooses the signals that end a job."""
+        self.terminate_workers()
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         # After Ctrl-C the standard executor's workers die too, for they share its terminal.
@@ -184,15 +231,50 @@ class Executor(Front, concurrent.futures.Executor):
         finally:
             self._engine.terminate()
 
+    def _calls_at_once(self) -> int:
+        # Without a ceiling, `possible` follows the workers so far, and there may be none yet.
+        return max(self._engine.possible, min(self._engine.ceiling, os.cpu_count() or 1))
+
     def _check_open(self) -> None:
+        self._engine.check_not_stopped()
         if self._broken:
             raise BrokenProcessPool(str(self._broken[0]))
         if not self._engine.accepting:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        self._engine.check_running()
+            raise RuntimeError("cannot schedule new futures after shutdown") from None
 
 
-def _until(results: IMapIterator[T], deadline: float | None) -> Iterator[T]:
+def _look_for_futures(items: Iterable[Any]) -> tuple[Iterable[Any], bool]:
+    """The same items, and whether the first holds a future, or any of a list or tuple is one."""
+    kinds = set(map(type, items)) if type(items) in (list, tuple) else ()
+    first = list(itertools.islice(rest := iter(items), 1))
+    if type(items) not in (list, tuple, range):
+        items = itertools.chain(iter(first), rest)
+    in_list = any(issubclass(kind, concurrent.futures.Future) for kind in kinds)
+    return items, in_list or holds_futures(first)
+
+
+class _MapResults(itertools.chain[T]):
+    """A generator of results that, once Ctrl-C has ended it, does not pass for complete."""
+
+    close: Callable[[], None]
+
+    @classmethod
+    def of(cls, results: IMapIterator[T], deadline: float | None) -> _MapResults[T]:
+        interrupted = threading.Event()
+
+        def after_the_end() -> Any:
+            if interrupted.is_set():
+                raise Error(INTERRUPTED)
+
+        generator = _until(results, deadline, interrupted)
+        chained = cls(generator, iter(after_the_end, None))
+        chained.close = generator.close
+        return chained
+
+
+def _until(
+    results: IMapIterator[T], deadline: float | None, interrupted: threading.Event
+) -> Generator[T, None, None]:
     try:
         if deadline is None:
             yield from results
@@ -205,7 +287,13 @@ def _until(results: IMapIterator[T], deadline: float | None) -> Iterator[T]:
             except multiprocessing.TimeoutError:
                 raise concurrent.futures.TimeoutError from None
             yield value
+    except KeyboardInterrupt:
+        interrupted.set()
+        raise
     except Exception as error:
+        failure = failure_of(error)
+        if not (failure and failure.results) and isinstance(results, IMapIterator):
+            keep_results(error, results._sink.unread())
         if (broken := _as_broken(error)) is error:
             raise
         raise broken from error

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C while something is done that cannot be left half done."""
+"""Deferring Ctrl-C during a step that must not be left half done."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def interrupt_put_off() -> Iterator[None]:
+def defer_interrupt() -> Iterator[None]:
     """Deliver a first Ctrl-C when the block has ended, and a second one at once."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

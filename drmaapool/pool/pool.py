@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from drmaapool.errors import ConfigError
-from drmaapool.pool.front import Front, MapOptions
+from drmaapool.pool.base import BasePool, MapOptions
 from drmaapool.pool.maps import MapWork, StreamWork
 from drmaapool.pool.results import AsyncResult, IMapIterator, ListSink
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from drmaapool.options import PoolOptions
+    from drmaapool.config.options import PoolOptions
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 
-class Pool(Front):
+class Pool(BasePool):
     """A `multiprocessing.pool.Pool` whose workers are batch jobs.
 
     Jobs are submitted when there is work, and let go when they have been idle for a while.
 
     Args:
         processes: The most workers at once. By default the usable CPUs on ``local``, and 32 on
-            a cluster.
+            a cluster, rounded up to whole nodes with ``workers_per_job="node"``.
         initializer: Called with ``initargs`` in each worker before its first item.
         initargs: Its arguments.
         maxtasksperchild: How many items a worker's process runs before it is replaced.
@@ -36,12 +37,14 @@ class Pool(Front):
 
     Every map method also takes these keywords:
 
-    - ``errors``: ``"raise"``, or ``"return"`` to put an item's exception in its place.
+    - ``errors``: ``"raise"``, or ``"return"`` to put an item's exception in its place. An item
+      that is itself an earlier map's failure is then passed through, and does not run.
+    - ``max_failures``: with ``errors="return"``, raise `TooManyFailures` once so many have failed.
     - ``retries``, ``item_timeout``, ``progress``: as the pool's options, for this map.
     - ``resources``: a `Resources`, or a function from an item to one.
     - ``checkpoint``: a path or a `Checkpoint`, so that a rerun does only what is missing.
 
-    ``chunksize`` is only a cap: batches size themselves.
+    Batches size themselves. ``chunksize`` caps them, unless its items together take under 20 ms.
     """
 
     def __init__(
@@ -73,7 +76,10 @@ class Pool(Front):
         **options: Unpack[MapOptions],
     ) -> list[T]:
         """Return ``[func(item) for item in iterable]``. The first error stops the rest."""
-        return _wait(self.map_async(func, iterable, chunksize, **options))
+        work = self._work(MapWork, func, chunksize, options)
+        work.waits = True
+        result: AsyncResult[list[T]] = self._gather(work, iterable, None, None)
+        return self._wait(result)
 
     def starmap(
         self,
@@ -83,7 +89,7 @@ class Pool(Front):
         **options: Unpack[MapOptions],
     ) -> list[T]:
         """Return ``[func(*item) for item in iterable]``."""
-        return _wait(self.starmap_async(func, iterable, chunksize, **options))
+        return self._wait(self.starmap_async(func, iterable, chunksize, **options))
 
     def map_async(
         self,
@@ -140,7 +146,7 @@ class Pool(Front):
         kwds: Mapping[str, Any] | None = None,
     ) -> T:
         """Return ``func(*args, **kwds)``, called in a worker."""
-        return _wait(self.apply_async(func, args, kwds))
+        return self._wait(self.apply_async(func, args, kwds))
 
     def apply_async(
         self,
@@ -187,12 +193,23 @@ class Pool(Front):
     ) -> AsyncResult[Any]:
         result: AsyncResult[Any] = AsyncResult(self._engine.callbacks, callback, error_callback)
         result._stop = work.cancel
-        self._map(work, items, ListSink(result))
+        # Where multiprocessing's chunks have one item, a call may change its argument freely.
+        if work.settings.chunksize in (None, 1):
+            work.apart_up_to = math.inf if work.settings.chunksize else 4 * self._engine.possible
+        try:
+            self._map(work, items, ListSink(result))
+        except KeyboardInterrupt as interrupt:  # With `inline`, the items have run by now.
+            result._interrupt(interrupt)
+            raise
         return result
 
-
-def _wait(result: AsyncResult[T]) -> T:
-    try:
-        return result.get()
-    finally:
-        result.cancel()  # After Ctrl-C, the work stops and the pool stays usable.
+    def _wait(self, result: AsyncResult[T]) -> T:
+        try:
+            return result.get()
+        except KeyboardInterrupt as interrupt:
+            result._interrupt(interrupt)
+            raise
+        finally:
+            result.cancel()  # Whatever has ended the wait, the pool stays usable.
+            result._error = None  # Its traceback holds `result`, and the cycle would keep the data.
+            self._engine.progress.end_bars()

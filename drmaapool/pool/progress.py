@@ -3,133 +3,149 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import json
 import sys
-from collections.abc import Collection
+import threading
+import time
+from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.pool.work import Tally, Work
+from drmaapool.dispatch.work import Work
+from drmaapool.display import ProgressBar, in_notebook, notebook_bar
+from drmaapool.pool.status import MapList
+from drmaapool.sites.base import DaskSite
+from drmaapool.status import MapStatus, Status, describe_map, describe_pace
 
-PROGRESS_FILE = "progress.json"
-
+# All in seconds.
+_PAUSE = 0.2
 _BAR_AFTER = 2.0
 _LOG_EVERY = 30.0
-_FILE_EVERY = 5.0
 _WARN_AFTER = 60.0
-
-
-def _in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
 
 
 def _watched() -> bool:
     with contextlib.suppress(Exception):
-        return sys.stderr.isatty() or _in_notebook()
+        return sys.stderr.isatty() or in_notebook()
     return False
 
 
-def _new_bar(tally: Tally, age: float) -> Any:
-    tqdm: Any
-    if _in_notebook() and importlib.util.find_spec("ipywidgets"):
-        from tqdm.notebook import tqdm
-    else:
+def _bar_format(counts: MapStatus) -> str:
+    """Without tqdm's own rate and time left, since the status has them."""
+    done = "{l_bar}{bar}| {n_fmt}/{total_fmt}" if counts.total else "{desc}: {n_fmt} items"
+    return done + " [{elapsed}{postfix}]"
+
+
+class _TextBar:
+    """tqdm's bar. Its terminal may be gone, as under nohup."""
+
+    def __init__(self, counts: MapStatus) -> None:
         from tqdm import tqdm
-    bar = tqdm(
-        desc=tally.label,
-        total=tally.total,
-        initial=tally.restored,
-        unit=" items",
-        dynamic_ncols=True,
-        miniters=0,
-        smoothing=0.05,
-    )
-    if not bar.disable:
-        bar.start_t = bar.last_print_t = bar.start_t - age
-    return bar
 
+        self._bar: Any = tqdm(
+            desc=counts.function,
+            total=counts.total,
+            initial=counts.restored,
+            bar_format=_bar_format(counts),
+            dynamic_ncols=True,
+            miniters=0,
+        )
+        if not self._bar.disable:
+            self._bar.start_t = self._bar.last_print_t = counts.started
 
-def _count(tally: Tally) -> str:
-    total = "" if tally.total is None else f" of {tally.total:,}"
-    failed = f", {tally.failed:,} failed" if tally.failed else ""
-    return f"{tally.label}: {tally.done:,}{total} items{failed}"
+    def draw(self, counts: MapStatus, jobs: str) -> None:
+        bar = self._bar
+        with contextlib.suppress(OSError, ValueError):
+            bar.total, bar.bar_format = counts.total, _bar_format(counts)
+            pace = describe_pace(counts.rate, counts.seconds_left)
+            failed = [f"{counts.failed:,} failed"] if counts.failed else []
+            bar.set_postfix_str(", ".join(filter(None, [*pace, *failed, jobs])), refresh=False)
+            bar.update(counts.done - bar.n)
+
+    def close(self, counts: MapStatus) -> None:
+        self.draw(counts, "")
+        with contextlib.suppress(OSError, ValueError):
+            self._bar.close()
 
 
 class Progress:
-    """Shows how each piece of work is getting on. It is called from the engine's thread.
+    """A thread that draws bars, logs counts and any wait for workers, and forgets old maps."""
 
-    Attributes:
-        tallies: The counts of the work under way, for other displays to read.
-    """
-
-    def __init__(self, fleet: Fleet) -> None:
-        self.tallies: list[Tally] = []
-        self._fleet = fleet
-        self._bars: dict[Tally, Any] = {}
-        self._logged: dict[Tally, float] = {}
-        self._written = 0.0
-        self._listed = False
-        self._wait = ""
+    def __init__(self, site: DaskSite, maps: MapList, status: Callable[[], Status]) -> None:
+        self._site = site
+        self._maps = maps
+        self._status = status
+        self._new_bar = notebook_bar() or _TextBar
+        # By the map's id: its bar with the context to draw it in, and when it was last logged.
+        self._bars: dict[int, tuple[ProgressBar, Context]] = {}
+        self._logged: dict[int, float] = {}
+        self._last_summary = ""
         self._warned = False
+        self._looking = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="drmaapool-progress", daemon=True)
+        self._thread.start()
 
-    def update(self, works: Collection[Work], workers: int, now: float) -> None:
-        live = {work.tally: work.settings.progress for work in works if not work.idle}
-        for tally in self.tallies:
-            if tally not in live:
-                self.finish(tally)
-        self.tallies = list(live)
-        if now - self._written > _FILE_EVERY and (live or self._listed):
-            self._write(now)
-        if not live:
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(10)
+
+    def end_bars(self) -> None:
+        """Close the bars of maps that have ended, ahead of what the caller prints next."""
+        if self._bars:
+            with self._looking:
+                self._look()
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(_PAUSE)
+            with self._looking:
+                self._look()
+
+    def _look(self) -> None:
+        works, now = self._maps.active(), time.monotonic()
+        if not (works or self._bars or self._logged):
+            self._maps.forget_old(self._maps.statuses())
             return
-        jobs = self._fleet.summary()
-        for tally, wanted in live.items():
-            age = now - tally.began
-            due = wanted or (wanted is None and age >= _BAR_AFTER and _watched())
-            if due and tally not in self._bars:
-                self._bars[tally] = _new_bar(tally, age)
-            self._draw(tally, jobs)
-            if now - self._logged.get(tally, tally.began) >= _LOG_EVERY:
-                self._logged[tally] = now
-                self._fleet.journal.info(f"{_count(tally)}; {jobs}")
-        if not workers:
-            self._explain_wait(jobs, now - min(tally.began for tally in live))
+        status = self._status()
+        active = [each for each in status.maps if each.active]
+        for each in status.maps:
+            if not each.active:
+                self._finish(each)
+            elif each.id in works:
+                self._show(each, works[each.id], status.summary, now)
+        self._maps.forget_old(status.maps)
+        if active and not status.workers:
+            text = f"Waiting for workers; {status.summary}"
+            if self._maps.only_futures_awaited():
+                text = "Waiting for the futures in calls' arguments."
+            self._explain_wait(text, time.time() - min(each.started for each in active))
 
-    def finish(self, tally: Tally) -> None:
-        self._draw(tally, "")
-        if tally in self._bars:
-            with contextlib.suppress(OSError, ValueError):
-                self._bars.pop(tally).close()
-        if self._logged.pop(tally, None):
-            self._fleet.journal.info(f"{_count(tally)}; over")
+    def _show(self, counts: MapStatus, work: Work, jobs: str, now: float) -> None:
+        age, bar_wanted = time.time() - counts.started, work.settings.progress
+        due = bar_wanted or (bar_wanted is None and age >= _BAR_AFTER and _watched())
+        if due and counts.id not in self._bars:
+            context = work.counts.context
+            self._bars[counts.id] = context.run(self._new_bar, counts), context
+        if counts.id in self._bars:
+            bar, context = self._bars[counts.id]
+            context.run(bar.draw, counts, jobs)
+        if now - self._logged.get(counts.id, now - age) >= _LOG_EVERY:
+            self._logged[counts.id] = now
+            self._site.log.info(f"{describe_map(counts)}; {jobs}")
 
-    def _draw(self, tally: Tally, jobs: str) -> None:
-        bar = self._bars.get(tally)
-        if bar is None:
-            return
-        # The terminal may be gone, as under nohup.
-        with contextlib.suppress(OSError, ValueError):
-            bar.total = tally.total
-            failed = [f"{tally.failed:,} failed"] if tally.failed else []
-            bar.set_postfix_str(", ".join(filter(None, [*failed, jobs])), refresh=False)
-            bar.update(tally.done - bar.n)
+    def _finish(self, counts: MapStatus) -> None:
+        if counts.id in self._bars:
+            bar, context = self._bars[counts.id]
+            context.run(bar.close, counts)
+            del self._bars[counts.id]  # Only now, so that `end_bars` waits for this.
+        if self._logged.pop(counts.id, None):
+            self._site.log.info(f"{describe_map(counts)}; over")
 
-    def _explain_wait(self, jobs: str, waited: float) -> None:
+    def _explain_wait(self, text: str, waited: float) -> None:
         if waited > _WARN_AFTER and not self._warned and not self._bars:
             self._warned = True
-            self._fleet.journal.warning(f"Waiting for workers; {jobs}")
-        elif jobs != self._wait:
-            self._fleet.journal.info(f"Waiting for workers; {jobs}")
-        self._wait = jobs
-
-    def _write(self, now: float) -> None:
-        """Leave the counts where ``drmaapool jobs`` finds them."""
-        self._written, self._listed = now, bool(self.tallies)
-        maps = [
-            {"function": t.label, "done": t.done, "failed": t.failed, "total": t.total}
-            for t in self.tallies
-        ]
-        with contextlib.suppress(OSError):
-            self._fleet.folder.write(PROGRESS_FILE, json.dumps({"format": 1, "maps": maps}))
+            self._site.log.warning(text)
+        elif text != self._last_summary:
+            self._site.log.info(text)
+        self._last_summary = text

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
+import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from drmaapool.errors import Error
-from drmaapool.pool.callbacks import Callbacks
+from drmaapool.pool.failed_items import caused_by, failure_of, keep_results
+from drmaapool.system.forks import check_process
+from drmaapool.system.threads import SerialThread
 
 T = TypeVar("T")
 
+INTERRUPTED = "The map was stopped by Ctrl-C, before its end. Start it again."
+
 _MISSING: Any = object()
+
+_Run = tuple[list[Any] | BaseException, int]
+"""Results in a row, or one error, and the size when pickled."""
 
 
 class AsyncResult(Generic[T]):
@@ -23,7 +32,7 @@ class AsyncResult(Generic[T]):
 
     def __init__(
         self,
-        callbacks: Callbacks,
+        callbacks: SerialThread,
         callback: Callable[[T], object] | None,
         error_callback: Callable[[BaseException], object] | None,
     ) -> None:
@@ -31,12 +40,14 @@ class AsyncResult(Generic[T]):
         self._callback = callback
         self._error_callback = error_callback
         self._event = threading.Event()
+        self._pid = os.getpid()
         self._value: T
         self._error: BaseException | None = None
         self._stop: Callable[[], object] | None = None
 
     def ready(self) -> bool:
         """Whether the work has ended."""
+        check_process(self._pid)
         return self._event.is_set()
 
     def successful(self) -> bool:
@@ -47,10 +58,12 @@ class AsyncResult(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait until it has ended, or ``timeout`` seconds have passed."""
+        check_process(self._pid)
         self._event.wait(timeout)
 
     def get(self, timeout: float | None = None) -> T:
         """Return the result or raise its error; `multiprocessing.TimeoutError` if it is late."""
+        check_process(self._pid)
         if not self._event.wait(timeout):
             raise multiprocessing.TimeoutError
         if self._error is not None:
@@ -59,8 +72,15 @@ class AsyncResult(Generic[T]):
 
     def cancel(self) -> None:
         """Stop the work, even in the middle of a call. `get` then raises `drmaapool.Error`."""
+        check_process(self._pid)
         if stop := self._stop:
             stop()
+
+    def _interrupt(self, interrupt: KeyboardInterrupt) -> None:
+        """Stop the work after Ctrl-C, and give that the results of a map so far."""
+        self.cancel()
+        if failure := failure_of(self._error):
+            keep_results(interrupt, failure.results)
 
     def _settle(self, value: Any, error: BaseException | None) -> None:
         self._value, self._error, self._stop = value, error, None
@@ -82,6 +102,12 @@ class AsyncResult(Generic[T]):
         self._settle(None, Error("The call was cancelled."))
 
 
+def _by_index(runs: Iterable[tuple[int, list[Any] | BaseException]]) -> dict[int, Any]:
+    """The results of runs that each come with their first index, in order."""
+    lists = sorted((at, run) for at, run in runs if isinstance(run, list) and run)
+    return {index: value for at, run in lists for index, value in enumerate(run, at)}
+
+
 class ListSink:
     """Gathers a map's results in order, for an `AsyncResult`."""
 
@@ -90,24 +116,26 @@ class ListSink:
     def __init__(self, result: AsyncResult[Any]) -> None:
         self._result = result
         self._values: list[Any] = []
+        # Runs of results that wait for an earlier one, by their first index.
+        self._early: dict[int, list[Any]] = {}
 
-    def put(self, indices: Sequence[int], values: list[Any]) -> None:
-        held = self._values
+    def put(self, indices: Sequence[int], values: list[Any], size: int = 0) -> None:
         if isinstance(indices, range):
-            held.extend([_MISSING] * (indices.start - len(held)))
-            held[indices.start : indices.stop] = values
+            self._early[indices.start] = values
         else:
-            held.extend([_MISSING] * (max(indices) + 1 - len(held)))
-            for index, value in zip(indices, values, strict=True):
-                held[index] = value
+            self._early.update(
+                (index, [value]) for index, value in zip(indices, values, strict=True)
+            )
+        while run := self._early.pop(len(self._values), None):
+            self._values += run
 
     def put_error(self, index: int, error: BaseException) -> None:
         self.put([index], [error])
 
     def end(self, error: BaseException | None) -> None:
-        values, self._values = self._values, []
-        if isinstance(error, Error):
-            error.results = {i: value for i, value in enumerate(values) if value is not _MISSING}
+        values, early, self._values, self._early = self._values, self._early, [], {}
+        if error is not None:
+            keep_results(error, _by_index([(0, values), *early.items()]))
         self._result._settle(values if error is None else None, error)
 
 
@@ -115,44 +143,60 @@ class StreamSink:
     """Holds a map's results, in runs, until its iterator takes them.
 
     Attributes:
-        consumed: How many the consumer is through with.
+        consumed: How many the consumer has finished with.
         waiting: Whether the consumer waits for more.
+        held_bytes: The size, when pickled, of the results that it has not taken.
+        next_index: If results are ordered, the position of the first that has not come.
+        produce: If the consumer's thread runs the items: does so until its first argument returns
+            true. It waits for input until the second, a deadline.
     """
 
     stops_at_failure = False
+    produce: Callable[[Callable[[], bool], float | None], None] | None = None
 
     def __init__(self, ordered: bool, on_change: Callable[[], None]) -> None:
         self.consumed = 0
         self.waiting = False
+        self.held_bytes = 0
+        self.next_index = 0
         self._ordered = ordered
         self._on_change = on_change
         self._condition = threading.Condition()
-        self._ready: deque[list[Any] | BaseException] = deque()
-        self._early: dict[int, list[Any] | BaseException] = {}
-        self._next = 0
+        self._ready: deque[_Run] = deque()
+        self._early: dict[int, _Run] = {}
         self._handed_out = 0
         self._ended = False
 
-    def put(self, indices: Sequence[int], values: list[Any]) -> None:
+    def put(self, indices: Sequence[int], values: list[Any], size: int = 0) -> None:
         if isinstance(indices, range) or not self._ordered:
-            self._add(indices[0], values)
+            self._add(indices[0], values, size)
         else:
             for index, value in zip(indices, values, strict=True):
-                self._add(index, [value])
+                self._add(index, [value], size // len(values))
 
     def put_error(self, index: int, error: BaseException) -> None:
-        self._add(index, error)
+        self._add(index, error, 0)
 
     def end(self, error: BaseException | None) -> None:
         with self._condition:
-            if isinstance(error, Error):
-                runs = (pair for pair in self._early.items() if isinstance(pair[1], list))
-                error.results = {i: v for at, run in runs for i, v in enumerate(run, at)}  # type: ignore[arg-type]
             if error is not None:
-                self._ready.append(error)
+                keep_results(error, _by_index((at, run) for at, (run, _) in self._early.items()))
+                self._ready.append((error, 0))
             self._early.clear()
             self._ended = True
+            # These refer to the map, which would then keep its data until a garbage collection.
+            self._on_change, self.produce = lambda: None, None
             self._condition.notify_all()
+
+    def unread(self) -> dict[int, Any]:
+        """The ordered results that have arrived and have not been taken, by index."""
+        with self._condition:
+            runs = [(at, run) for at, (run, _) in self._early.items()]
+            at = self._handed_out
+            for run, _ in self._ready:
+                runs.append((at, run))
+                at += len(run) if isinstance(run, list) else 1
+        return _by_index(runs)
 
     def discard(self) -> None:
         with self._condition:
@@ -161,6 +205,11 @@ class StreamSink:
     def take(self, timeout: float | None) -> list[Any]:
         """The next run of results. Raises an item's error in its place."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        # A timeout of 0 asks for what is ready. Only a consumer that asks again has an item run.
+        if (produce := self.produce) and not self._ready and (timeout != 0 or self.waiting):
+            self.consumed, self.waiting = self._handed_out, True
+            self._on_change()
+            produce(lambda: bool(self._ready), deadline)
         with self._condition:
             self.consumed = self._handed_out
             self.waiting = not self._ready
@@ -171,25 +220,30 @@ class StreamSink:
                 if not self._condition.wait(deadline and max(0, deadline - time.monotonic())):
                     raise multiprocessing.TimeoutError
             self.waiting = False
-            run = self._ready.popleft()
+            run, size = self._ready.popleft()
+            self.held_bytes -= size
             self._handed_out += len(run) if isinstance(run, list) else 1
         if isinstance(run, StopIteration):
             # Raised as it is, it would end the caller's loop as if nothing had failed.
-            raise RuntimeError("The function raised StopIteration.") from run
-        if isinstance(run, BaseException):
+            run = caused_by(RuntimeError("The function raised StopIteration."), run)
+        if isinstance(run, list):
+            return run
+        try:
             raise run
-        return run
+        finally:
+            del run  # The error's traceback holds this frame.
 
-    def _add(self, index: int, run: list[Any] | BaseException) -> None:
+    def _add(self, index: int, run: list[Any] | BaseException, size: int) -> None:
         with self._condition:
+            self.held_bytes += size
             if self._ordered:
-                self._early[index] = run
-                while self._next in self._early:
-                    run = self._early.pop(self._next)
-                    self._next += len(run) if isinstance(run, list) else 1
-                    self._ready.append(run)
+                self._early[index] = run, size
+                while self.next_index in self._early:
+                    run, size = self._early.pop(self.next_index)
+                    self.next_index += len(run) if isinstance(run, list) else 1
+                    self._ready.append((run, size))
             else:
-                self._ready.append(run)
+                self._ready.append((run, size))
             if self._ready:
                 self._condition.notify_all()
 
@@ -202,19 +256,26 @@ class IMapIterator(Iterator[T]):
 
     def __init__(self, sink: StreamSink, cancel: Callable[[], None]) -> None:
         self._sink = sink
-        self._cancel = cancel
+        # The pool holds the map until it ends. After that, its function and items may go.
+        self._cancel = functools.partial(_call_if_alive, weakref.WeakMethod(cancel))
         self._run: Iterator[T] = iter(())
-        self._refilling = threading.Lock()
-        self._begun = False
+        # Re-entrant, so that a thread which Ctrl-C has left holding it can go on.
+        self._refilling = threading.RLock()
+        self._begun = self._interrupted = False
+        self._pid = os.getpid()
+        _iterators.add(self)
 
     def next(self, timeout: float | None = None) -> T:
         """The next result. Raises `multiprocessing.TimeoutError` after ``timeout`` seconds."""
         for value in self._run:
             return value
+        check_process(self._pid)
+        if self._interrupted:
+            raise Error(INTERRUPTED)
         if not self._begun:
             # Not sooner: some programs call imap for its effects, and never look at the results.
             self._begun = True
-            weakref.finalize(self, self._cancel).atexit = False
+            weakref.finalize(self, _call_in, self._pid, self._cancel).atexit = False
         if not self._refilling.acquire(timeout=-1 if timeout is None else max(0, timeout)):
             raise multiprocessing.TimeoutError
         try:
@@ -222,17 +283,39 @@ class IMapIterator(Iterator[T]):
                 self._run = iter(self._sink.take(timeout))
             return value
         except KeyboardInterrupt:
+            self._interrupted = True
             self.close()
             raise
         finally:
             self._refilling.release()
-            # The report keeps an item's error, whose traceback would keep this from being dropped.
+            # The traceback of an item's error would keep this from being dropped.
             del self
 
     __next__ = next
 
     def close(self) -> None:
         """Stop the map, even in the middle of calls. Dropping the iterator does the same."""
-        self._cancel()
-        self._sink.discard()
+        if os.getpid() == self._pid:
+            self._cancel()
+            self._sink.discard()
         self._run = iter(())
+
+
+def _call_if_alive(method: weakref.WeakMethod[Callable[[], None]]) -> None:
+    if alive := method():
+        alive()
+
+
+def _call_in(pid: int, function: Callable[[], object]) -> None:
+    if os.getpid() == pid:
+        function()
+
+
+def _drop_inherited_results() -> None:
+    """Have a forked child's first `next` raise, which otherwise checks only between runs."""
+    for iterator in _iterators:
+        iterator.close()
+
+
+_iterators: weakref.WeakSet[IMapIterator[Any]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_drop_inherited_results)

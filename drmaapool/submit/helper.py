@@ -7,18 +7,18 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from drmaapool.backends.allocation import Allocation
 from drmaapool.backends.values import ArrayTooLarge, QueueFull, Unavailable
 from drmaapool.errors import ConfigError, SubmitError
-from drmaapool.submit.child import Channel, connect_to_parent, when_parent_ends
-from drmaapool.submit.custody import Custody
+from drmaapool.submit.child import connect_to_parent, when_parent_ends
 from drmaapool.submit.queued import QueueRouter
 from drmaapool.submit.router import BrokenRouter, Router
 from drmaapool.submit.spawn import SpawnRouter
 from drmaapool.submit.steps import StepRouter
-from drmaapool.submit.values import Setup
+from drmaapool.submit.tracker import JobTracker
+from drmaapool.submit.values import HelperSetup
+from drmaapool.system.framing import MessageSocket
 
 _EXPECTED = (ConfigError, SubmitError, QueueFull, ArrayTooLarge, Unavailable)
 
@@ -28,25 +28,25 @@ def main() -> None:
     signals: list[int] = []
     channel = connect_to_parent(on_signal=signals.append)
     try:
-        setup: Setup = channel.receive()
+        setup: HelperSetup = channel.receive()
     except EOFError:
         return
     router = _router(setup)
-    custody = Custody(setup, router)
-    when_parent_ends(setup.driver_pid, channel.hang_up)
+    tracker = JobTracker(setup, router)
+    when_parent_ends(setup.driver_pid, channel.stop_receiving)
     channel.send(("ready",))
 
     closing = threading.Event()
     if setup.closing:
         closing.set()
-    threading.Thread(target=_serve, args=(channel, custody, router, closing), daemon=True).start()
+    threading.Thread(target=_serve, args=(channel, tracker, router, closing), daemon=True).start()
     closing.wait()
-    custody.close(on_delay=lambda: channel.send(("lingering",)), hurry=lambda: bool(signals))
+    tracker.close(on_delay=lambda: channel.send(("lingering",)), signalled=lambda: bool(signals))
     channel.send(("finished",))
     os._exit(0)  # Threads may be stuck in calls.
 
 
-def _router(setup: Setup) -> Router:
+def _router(setup: HelperSetup) -> Router:
     try:
         backend = pickle.loads(setup.backend)
         if isinstance(backend, Allocation):
@@ -61,45 +61,41 @@ def _router(setup: Setup) -> Router:
         )
 
 
-def _serve(channel: Channel, custody: Custody, router: Router, closing: threading.Event) -> None:
+def _serve(
+    channel: MessageSocket, tracker: JobTracker, router: Router, closing: threading.Event
+) -> None:
     methods: dict[str, Callable[..., object]] = {
-        "plan": router.plan,
-        "submit": custody.submit,
+        "plan": lambda request: router.prepare(request)[0],
+        "submit": tracker.submit,
         "status": router.status,
         "time_limit": router.time_limit,
         "libraries": router.libraries,
-        "cancel": custody.cancel,
-        "forget": custody.forget,
-        "disown": custody.disown,
-        "keep": custody.keep,
+        "cancel": tracker.cancel,
+        "forget": tracker.forget,
+        "disown": tracker.disown,
+        "keep": tracker.keep,
+        "repair_record": tracker.repair_record,
         "close": closing.set,
     }
+
+    def answer(number: int, name: str, arguments: Sequence[object]) -> None:
+        try:
+            channel.send(("answer", number, name, methods[name](*arguments)))
+        except BaseException as error:
+            channel.send(("answer", number, name, _portable(error, name)))
+
     try:
         while True:
             number, name, arguments = channel.receive()
             if number is None:
                 methods[name](*arguments)
             else:
-                call = (channel, number, name, methods[name], arguments)
-                threading.Thread(target=_answer, args=call, daemon=True).start()
+                threading.Thread(target=answer, args=(number, name, arguments), daemon=True).start()
     except EOFError:
         closing.set()
     except BaseException:
         traceback.print_exc()
-        os._exit(1)  # The driver starts another helper, where a deaf one would hang it.
-
-
-def _answer(
-    channel: Channel,
-    number: int,
-    name: str,
-    method: Callable[..., object],
-    arguments: Sequence[Any],
-) -> None:
-    try:
-        channel.send(("answer", number, name, method(*arguments)))
-    except BaseException as error:
-        channel.send(("answer", number, name, _portable(error, name)))
+        os._exit(1)  # The driver replaces a dead helper, but would hang on one that stops reading.
 
 
 def _portable(error: BaseException, method: str) -> Exception:

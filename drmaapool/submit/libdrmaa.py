@@ -10,7 +10,7 @@ from drmaapool.submit.child import connect_to_parent, when_parent_ends
 from drmaapool.submit.search import VARIABLE
 
 
-class _Calls:
+class _DrmaaCalls:
     """The calls that `Session` makes, one at a time: the package has one error buffer."""
 
     def load(self, path: str, environ: Mapping[str, str]) -> None:
@@ -35,15 +35,12 @@ class _Calls:
             return list(template.attributeNames)
 
     def run(self, attributes: Mapping[str, Any], count: int) -> list[str]:
-        template = self._session.createJobTemplate()
-        try:
+        with self._session.createJobTemplate() as template:
             for name, value in attributes.items():
                 setattr(template, name, value)
             if count == 1:
                 return [self._session.runJob(template)]
             return list(self._session.runBulkJobs(template, 1, count, 1))
-        finally:
-            self._session.deleteJobTemplate(template)
 
     def status(self, job_id: str) -> str:
         return str(self._session.jobStatus(job_id))
@@ -59,9 +56,9 @@ class _Calls:
 
 
 def main() -> None:
-    """Answer the helper until it goes."""
+    """Answer the helper's calls until it exits."""
     channel = connect_to_parent()
-    calls = _Calls()
+    calls = _DrmaaCalls()
     try:
         when_parent_ends(channel.receive(), lambda: os._exit(0))
         while True:

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from drmaapool.backends.base import Backend
-from drmaapool.backends.shell import run_command
-from drmaapool.backends.values import JobRequest, JobStatus, Output, Unavailable
+from drmaapool.backends.values import JobRequest, JobStatus, QueueFull, Unavailable
 from drmaapool.errors import ConfigError, SubmitError
 from drmaapool.submit.router import Router, Send
 from drmaapool.submit.session import NoLibrary, Session
-from drmaapool.submit.values import Library, Plan, Setup
+from drmaapool.submit.values import HelperSetup, Library, Plan
 
-_CRASHES_WHEN_INSISTING = 3
+# How many submissions in a row may crash with via="drmaa". Without it, one crash is the limit.
+_MOST_CRASHES = 3
 
 
 def _program(argv: Sequence[str]) -> str:
@@ -28,26 +28,22 @@ def _program(argv: Sequence[str]) -> str:
 
 
 class QueueRouter(Router):
-    """The two routes to a batch system that has a queue."""
+    """Uses libdrmaa or the commands of a batch system that has a queue."""
 
-    def __init__(self, backend: Backend, setup: Setup) -> None:
-        self._backend = backend
-        self._setup = setup
+    def __init__(self, backend: Backend, setup: HelperSetup) -> None:
+        super().__init__(backend, setup)
         self._session = Session(backend, setup.environ, setup.timeouts.library)
 
-    def plan(self, request: JobRequest) -> Plan:
-        return self._choose(request)[0]
-
-    def prepare(self, request: JobRequest) -> Send:
+    def prepare(self, request: JobRequest) -> tuple[Plan, Send]:
         plan, send = self._choose(request)
 
-        def explained() -> list[str]:
+        def send_and_explain() -> list[str]:
             try:
-                return send()
+                return self._send_within_limits(request, send)
             except SubmitError as refusal:
                 raise SubmitError(self._explain(refusal, plan)) from None
 
-        return explained
+        return plan, send_and_explain
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
         if not ids:
@@ -55,14 +51,14 @@ class QueueRouter(Router):
         try:
             return self._backend.status(ids, self._run)
         except Unavailable as outage:
-            with self._instead_of(outage):
+            with self._fall_back_to_drmaa(outage):
                 return self._session.status(ids)
 
     def cancel(self, ids: Sequence[str]) -> None:
         try:
             self._backend.cancel(ids, self._run)
         except Unavailable as outage:
-            with self._instead_of(outage):
+            with self._fall_back_to_drmaa(outage):
                 self._session.cancel(ids)
 
     def find(self, request: JobRequest) -> list[str]:
@@ -77,13 +73,13 @@ class QueueRouter(Router):
     def libraries(self) -> list[Library]:
         with contextlib.suppress(NoLibrary, Unavailable):
             self._session.open()
-        return self._session.libraries()
+        return list(self._session.libraries.values())
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {"contact": self._session.contact}
 
-    def restore(self, memory: Mapping[str, Any]) -> None:
-        self._session.contact = memory.get("contact", "")
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._session.contact = state.get("contact", "")
 
     def interrupt(self) -> None:
         self._session.interrupt()
@@ -91,11 +87,8 @@ class QueueRouter(Router):
     def close(self) -> None:
         self._session.close()
 
-    def _run(self, argv: Sequence[str]) -> Output:
-        return run_command(argv, self._setup.environ, timeout=self._setup.timeouts.command)
-
     @contextlib.contextmanager
-    def _instead_of(self, outage: Unavailable) -> Iterator[None]:
+    def _fall_back_to_drmaa(self, outage: Unavailable) -> Iterator[None]:
         """Try libdrmaa, where allowed, for what the commands could not do."""
         if self._setup.via == "commands":
             raise outage
@@ -105,6 +98,27 @@ class QueueRouter(Router):
             raise outage from None
         except Unavailable as second:
             raise Unavailable(f"{outage}\nThrough DRMAA: {second}") from None
+
+    def _send_within_limits(self, request: JobRequest, send: Send) -> list[str]:
+        """Submit. A limit that refuses a single job, with no other job counted, is permanent."""
+        try:
+            return send()
+        except QueueFull as limit:
+            if request.count > 1 or self._limit_can_clear(request, limit):
+                raise
+        try:
+            return send()  # The last job that counted may have ended since the refusal.
+        except QueueFull as limit:
+            raise SubmitError(
+                f"{self._backend.name} refused the job, though none of yours counts toward the "
+                f"limit: {limit}\nThe site may demand an `account` or a `queue`, or a smaller job."
+            ) from None
+
+    def _limit_can_clear(self, request: JobRequest, limit: QueueFull) -> bool:
+        try:
+            return self._backend.limit_can_clear(request, str(limit), self._run)
+        except Unavailable:
+            return True
 
     def _choose(self, request: JobRequest) -> tuple[Plan, Send]:
         request = self._backend.resolve(request, self._run)
@@ -117,13 +131,13 @@ class QueueRouter(Router):
                 if via == "drmaa":
                     raise
                 obstacle = outage
-            except NoLibrary as lack:
+            except NoLibrary as error:
                 if via == "drmaa":
                     raise ConfigError(
-                        f'via="drmaa" cannot be honoured. {lack}\n'
+                        f'via="drmaa" cannot be honoured. {error}\n'
                         "Leave `via` out to use the batch system's commands."
                     ) from None
-                obstacle = lack
+                obstacle = error
         note = str(obstacle or 'via="commands" was asked for.')
         argv = self._backend.submit_command(request)
         program = _program(argv)
@@ -147,7 +161,7 @@ class QueueRouter(Router):
         if self._setup.via is None and shlex.quote(request.script) != request.script:
             raise NoLibrary("The job script's path needs quoting, which most libdrmaa get wrong.")
         crashes = self._session.submit_crashes
-        if len(crashes) >= (_CRASHES_WHEN_INSISTING if self._setup.via == "drmaa" else 1):
+        if len(crashes) >= (_MOST_CRASHES if self._setup.via == "drmaa" else 1):
             raise NoLibrary(crashes[-1])
         self._session.open()
         return Plan("drmaa", native), functools.partial(self._session.submit, request, native)
@@ -155,7 +169,7 @@ class QueueRouter(Router):
     def _explain(self, refusal: SubmitError, plan: Plan) -> str:
         how = "The request, through DRMAA" if plan.route == "drmaa" else "The request"
         lines = [str(refusal), f"{how}: {plan.text or '(no options)'}"]
-        with contextlib.suppress(Exception):  # Nothing may hide the refusal.
+        with contextlib.suppress(Exception):  # A failure here must not hide the refusal.
             if queues := self._backend.queues(self._run):
                 lines.append(f"Queues on offer: {', '.join(queues)}")
         return "\n".join(lines)

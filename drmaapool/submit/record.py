@@ -9,6 +9,10 @@ import shutil
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
+from drmaapool.sources.ship.outputs import save_outputs
+from drmaapool.system.files import write_atomically
+from drmaapool.system.ownership import exposure, exposure_of_open
+
 FORMAT = 1
 FILE_NAME = "jobs.json"
 LOG_ROOT = "drmaapool-logs"
@@ -23,8 +27,8 @@ class Driver(TypedDict):
     started: float
 
 
-class Record(TypedDict):
-    """What it takes to clean up after a pool.
+class PoolRecord(TypedDict):
+    """Everything needed to clean up after a pool.
 
     Attributes:
         jobs: The ids of the jobs that may be alive.
@@ -43,37 +47,35 @@ class Record(TypedDict):
     route: dict[str, Any]
 
 
-def pid_namespace() -> str:
-    """What tells a container from its host, whose name it may have but not its process ids."""
-    try:
-        return os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
-
-
-def write(folder: str, record: Record) -> None:
+def write(folder: str, record: PoolRecord) -> None:
     """Replace the record in one step. Raises `OSError`."""
-    path = os.path.join(folder, FILE_NAME)
-    draft = f"{path}.new"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(json.dumps(record))
-    os.replace(draft, path)
+    write_atomically(os.path.join(folder, FILE_NAME), json.dumps(record))
 
 
-def read(folder: str) -> Record | None:
-    """The folder's record, or ``None`` if it has none that this version can read."""
+def read(folder: str) -> PoolRecord | None:
+    """The folder's record, or ``None`` if it has none that this version can read and trust."""
     try:
         with open(os.path.join(folder, FILE_NAME)) as file:
-            record: Record = json.load(file)
+            if exposure_of_open(file.fileno(), FILE_NAME):
+                return None
+            record: PoolRecord = json.load(file)
     except (OSError, ValueError):
         return None
     return record if isinstance(record, dict) and record.get("format") == FORMAT else None
 
 
+def _save_outputs(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        if not exposure(folder):
+            save_outputs(folder)
+
+
 def remove_all_but_record(folder: str) -> None:
     """Remove the keys and scripts of a pool whose jobs could not be cancelled yet."""
+    _save_outputs(folder)
     with contextlib.suppress(OSError):
-        for entry in list(os.scandir(folder)):
+        # Another user may have put a link in its place.
+        for entry in [] if exposure(folder) else list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
                 shutil.rmtree(entry.path, ignore_errors=True)
             elif not entry.name.startswith(FILE_NAME):
@@ -81,14 +83,19 @@ def remove_all_but_record(folder: str) -> None:
                     os.unlink(entry.path)
 
 
+def remove_logs(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    parent = os.path.dirname(path)
+    if os.path.basename(parent) == LOG_ROOT:
+        with contextlib.suppress(OSError):  # Another pool's logs are in it.
+            os.rmdir(parent)
+
+
 def remove_folders(folder: str, discard: Iterable[str]) -> None:
     """Remove all that a pool has left on disk."""
+    _save_outputs(folder)
     for path in discard:
-        shutil.rmtree(path, ignore_errors=True)
-        parent = os.path.dirname(path)
-        if os.path.basename(parent) == LOG_ROOT:
-            with contextlib.suppress(OSError):  # Another pool's logs are in it.
-                os.rmdir(parent)
-    # A job that ends just now writes its exit status into the folder, and so keeps it there.
+        remove_logs(path)
+    # Repeated: a job that ends just now writes its exit status there, which makes rmtree fail.
     for _ in range(3):
         shutil.rmtree(folder, ignore_errors=True)

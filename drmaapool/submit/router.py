@@ -1,13 +1,15 @@
-"""What the helper needs of a way to run jobs."""
+"""The interface through which the helper submits, polls and cancels jobs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from drmaapool.backends.values import JobRequest, JobStatus, Unavailable
+from drmaapool.backends.base import Backend
+from drmaapool.backends.shell import run_command
+from drmaapool.backends.values import JobRequest, JobStatus, Output, Unavailable
 from drmaapool.errors import ConfigError
-from drmaapool.submit.values import Library, Plan
+from drmaapool.submit.values import HelperSetup, Library, Plan
 
 Send = Callable[[], list[str]]
 """Makes one submission, and returns its jobs' ids."""
@@ -22,14 +24,14 @@ class PartlySubmitted(Exception):
 
 
 class Router:
-    """The routes of one backend. Several threads call it at once."""
+    """Submits, polls and cancels one backend's jobs. Several threads call it at once."""
 
-    def plan(self, request: JobRequest) -> Plan:
-        """Say how a request would be submitted."""
-        raise NotImplementedError
+    def __init__(self, backend: Backend, setup: HelperSetup) -> None:
+        self._backend = backend
+        self._setup = setup
 
-    def prepare(self, request: JobRequest) -> Send:
-        """Do all of a submission that cannot make a job, and return the rest."""
+    def prepare(self, request: JobRequest) -> tuple[Plan, Send]:
+        """Do the steps that cannot create a job. Return the plan, and a function that submits."""
         raise NotImplementedError
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
@@ -62,28 +64,28 @@ class Router:
     def disown(self, ids: Iterable[str]) -> None:
         """Leave jobs to run on after `close`. Must not block."""
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """What the next helper would need in `restore`, as JSON data. Must not block."""
         return {}
 
-    def restore(self, memory: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         """Take over from a helper that was killed."""
 
     def interrupt(self) -> None:
         """End a submission that hangs, as its jobs are no longer wanted. Must not block."""
 
     def close(self) -> None:
-        """Let go of the batch system."""
+        """Release the connection to the batch system, if there is one."""
+
+    def _run(self, argv: Sequence[str]) -> Output:
+        return run_command(argv, self._setup.environ, timeout=self._setup.timeouts.command)
 
 
 class BrokenRouter(Router):
-    """Stands in for a backend that did not load, so that the helper can say why and tidy up."""
+    """Replaces a backend that did not load, so that the helper can report why and clean up."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def plan(self, request: JobRequest) -> Plan:
-        raise ConfigError(self._reason)
-
-    def prepare(self, request: JobRequest) -> Send:
+    def prepare(self, request: JobRequest) -> tuple[Plan, Send]:
         raise ConfigError(self._reason)

@@ -12,16 +12,16 @@ from typing import Any
 from drmaapool.backends.base import Backend
 from drmaapool.backends.values import JobRequest, JobStatus, Unavailable
 from drmaapool.submit import search
-from drmaapool.submit.child import Child
+from drmaapool.submit.child import PythonSubprocess
 from drmaapool.submit.router import PartlySubmitted
 from drmaapool.submit.values import Library
 
 _OUTAGES = ("DrmCommunicationException", "TryLaterException")
-_FOR_LOADER = ("GLIBC_TUNABLES", "LD_PRELOAD", "LD_LIBRARY_PATH")
-_RETRY_AFTER = 10.0
+_LOADER_VARIABLES = ("GLIBC_TUNABLES", "LD_PRELOAD", "LD_LIBRARY_PATH")
+_SECONDS_BETWEEN_OPENINGS = 10.0
 
-# One library says "done" of a killed job, and another guesses once a job is purged, so these mean
-# only that the job has left the queue.
+# One library reports a killed job as "done", and another guesses once a job is purged, so these
+# mean only that the job has left the queue.
 _ENDED = ("done", "failed")
 _STATES = {
     "queued_active": JobStatus("pending"),
@@ -36,14 +36,14 @@ _STATES = {
 
 
 class NoLibrary(Exception):
-    """No libdrmaa will do."""
+    """No usable libdrmaa was found."""
 
 
-class _Crashed(Unavailable):
+class _LibraryCrash(Unavailable):
     """The library crashed or hung, and its process is gone."""
 
 
-class _Raised(Unavailable):
+class _LibraryError(Unavailable):
     """The library returned an error. ``kind`` is the ``drmaa`` package's name for it."""
 
     def __init__(self, kind: str, message: str) -> None:
@@ -56,38 +56,35 @@ class Session:
 
     Attributes:
         contact: The name under which a later process can rejoin the session, if it has one.
+        libraries: Those tried so far, by path.
         submit_crashes: How each submission since the last good one crashed or hung.
     """
 
     def __init__(self, backend: Backend, environ: Mapping[str, str], timeout: float) -> None:
         self.contact = ""
+        self.libraries: dict[str, Library] = {}
+        self.submit_crashes: list[str] = []
         self._backend = backend
         self._environ = dict(environ)
         self._timeout = timeout
         self._lock = threading.RLock()
-        self._child: Child | None = None
-        self._verdicts: dict[str, Library] = {}
+        self._child: PythonSubprocess | None = None
         self._path: str | None = None
         self._searched = False
         self._outage: tuple[float, str] | None = None
         self._submitting = False
         self._closed = False
-        self.submit_crashes: list[str] = []
-
-    def libraries(self) -> list[Library]:
-        """The libraries tried so far."""
-        return list(self._verdicts.values())
 
     def open(self) -> None:
         """Make sure that a session is open. Raises `NoLibrary` or `Unavailable`."""
         with self._lock:
             if self._child and self._child.process.poll() is not None:
-                self._drop()
+                self._end_process()
             if self._child:
                 return
             if self._closed:
                 raise Unavailable("The pool is closed.")
-            if self._outage and time.monotonic() < self._outage[0] + _RETRY_AFTER:
+            if self._outage and time.monotonic() < self._outage[0] + _SECONDS_BETWEEN_OPENINGS:
                 raise Unavailable(self._outage[1])
             try:
                 if self._path:
@@ -132,11 +129,11 @@ class Session:
     def cancel(self, ids: Sequence[str]) -> None:
         """Cancel job by job. Raises `Unavailable` if one may still be alive."""
         failure = None
-        # From the last, so that a task that waits does not start in the slot just freed.
+        # In reverse order, so that a pending array task does not start in a slot just freed.
         for job in reversed(ids):
             try:
-                self._use("terminate", job)
-            except _Raised as error:
+                self._open_and_call("terminate", job)
+            except _LibraryError as error:
                 if error.kind in _OUTAGES:
                     raise
                 # Some libraries give the same error for an outage and for a job that has ended.
@@ -150,8 +147,8 @@ class Session:
         if not self.contact:
             return False
         try:
-            self._use("terminate_all")
-        except _Raised as error:
+            self._open_and_call("terminate_all")
+        except _LibraryError as error:
             return error.kind == "InvalidJobException"
         except (NoLibrary, Unavailable):
             return False
@@ -169,18 +166,18 @@ class Session:
             with contextlib.suppress(Unavailable):
                 if self._child:
                     self._call("exit", timeout=5)
-            self._drop()
+            self._end_process()
             self._lock.release()
         elif child := self._child:
             child.process.kill()
 
     def _run(self, attributes: Mapping[str, Any], count: int) -> list[str]:
         try:
-            ids: list[str] = self._use("run", attributes, count)
-        except _Crashed as crash:
+            ids: list[str] = self._open_and_call("run", attributes, count)
+        except _LibraryCrash as crash:
             self.submit_crashes.append(f"{self._path}: {crash}")
             raise
-        except _Raised as error:
+        except _LibraryError as error:
             if error.kind == "DrmCommunicationException":
                 raise
             raise self._backend.drmaa_refusal(str(error)) from None
@@ -191,8 +188,8 @@ class Session:
 
     def _status(self, job: str) -> JobStatus | None:
         try:
-            state = self._use("status", job)
-        except _Raised as error:
+            state = self._open_and_call("status", job)
+        except _LibraryError as error:
             if error.kind == "InvalidJobException":
                 return None
             raise
@@ -207,33 +204,30 @@ class Session:
     def _search(self) -> bool:
         for path in search.candidates(self._backend, self._environ):
             try:
-                verdict = self._start(path)
-            except NoLibrary as flaw:
-                self._verdicts[path] = Library(path, False, str(flaw))
-            except Unavailable as outage:
-                self._verdicts[path] = Library(path, False, str(outage))
-                raise
-            else:
-                self._verdicts[path] = Library(path, True, verdict)
+                self.libraries[path] = Library(path, True, self._start(path))
                 self._path = path
                 return True
+            except (NoLibrary, Unavailable) as error:
+                self.libraries[path] = Library(path, False, str(error))
+                if isinstance(error, Unavailable):
+                    raise
         self._searched = True
         return False
 
     def _reopen(self, path: str) -> None:
         try:
             self._start(path)
-        except NoLibrary as flaw:  # It has worked, and pbs-drmaa crashes if the server is down.
-            raise Unavailable(str(flaw)) from None
+        except NoLibrary as error:  # It worked before. pbs-drmaa crashes while its server is down.
+            raise Unavailable(str(error)) from None
 
     def _start(self, path: str) -> str:
-        """Open a session with one library, and return what the library calls itself."""
+        """Open a session with one library, and return the name of its batch system."""
         environ = {**self._environ, **self._backend.library_environment(self._environ)}
         # The loader has read its settings once the process runs, and jobs must not inherit them.
-        for_jobs = {name: value for name, value in environ.items() if name not in _FOR_LOADER}
+        for_jobs = {name: value for name, value in environ.items() if name not in _LOADER_VARIABLES}
         for_jobs.update(self._environ)
         try:
-            self._child = Child("drmaapool.submit.libdrmaa", environ)
+            self._child = PythonSubprocess("drmaapool.submit.libdrmaa", environ)
         except OSError as error:
             raise Unavailable(f"its process could not start: {error}") from None
         try:
@@ -246,8 +240,8 @@ class Session:
             if fault := self._backend.library_fault(self._call("attributes")):
                 raise NoLibrary(fault)
         except BaseException as error:
-            self._drop()
-            if isinstance(error, _Raised) and error.kind in _OUTAGES:
+            self._end_process()
+            if isinstance(error, _LibraryError) and error.kind in _OUTAGES:
                 raise
             if isinstance(error, Unavailable):
                 raise NoLibrary(str(error)) from None
@@ -255,13 +249,13 @@ class Session:
         return str(system)
 
     def _nothing_found(self) -> str:
-        tried = "".join(f"\n    {one.path}: {one.verdict}" for one in self.libraries())
+        tried = "".join(f"\n    {one.path}: {one.verdict}" for one in self.libraries.values())
         if tried:
             return f"No libdrmaa works for {self._backend.name}. Tried:{tried}"
         places = [search.VARIABLE, *self._backend.library_paths(self._environ)]
         return f"No libdrmaa was found. Looked in {', '.join(places)} and the linker's paths."
 
-    def _use(self, method: str, *arguments: object) -> Any:
+    def _open_and_call(self, method: str, *arguments: object) -> Any:
         with self._lock:
             self.open()
             self._submitting = method == "run"
@@ -277,14 +271,16 @@ class Session:
         try:
             kind, value = self._child.channel.receive(timeout)
         except TimeoutError:
-            self._drop()
-            raise _Crashed(f"libdrmaa hung for {timeout:g} s in {method}") from None
+            self._end_process()
+            raise _LibraryCrash(f"libdrmaa hung for {timeout:g} s in {method}") from None
         except EOFError:
-            raise _Crashed(f"libdrmaa crashed in {method}: it {self._drop(patience=5)}") from None
+            raise _LibraryCrash(
+                f"libdrmaa crashed in {method}: it {self._end_process(timeout=5)}"
+            ) from None
         if kind:
-            raise _Raised(kind, value or kind)
+            raise _LibraryError(kind, value or kind)
         return value
 
-    def _drop(self, patience: float = 0) -> str:
+    def _end_process(self, timeout: float = 0) -> str:
         child, self._child = self._child, None
-        return child.reap(patience) if child else ""
+        return child.reap(timeout) if child else ""

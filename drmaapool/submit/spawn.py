@@ -7,19 +7,17 @@ import itertools
 import os
 import shlex
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 from drmaapool.backends.base import Backend
-from drmaapool.backends.shell import run_command
-from drmaapool.backends.values import JobRequest, JobStatus, Output
+from drmaapool.backends.values import JobRequest, JobStatus
 from drmaapool.errors import ConfigError, SubmitError
-from drmaapool.submit import processes
-from drmaapool.submit.child import describe_exit
 from drmaapool.submit.router import Router, Send
-from drmaapool.submit.values import Plan, Setup
+from drmaapool.submit.values import HelperSetup, Plan
+from drmaapool.system import processes
+from drmaapool.system.files import read_tail, unnamed_file
 
 _JOB_ID = "DRMAAPOOL_JOB_ID"
 _ARRAY_INDEX = "DRMAAPOOL_ARRAY_INDEX"
@@ -27,10 +25,10 @@ _ARRAY_INDEX = "DRMAAPOOL_ARRAY_INDEX"
 
 def spawned_jobs(script: str) -> list[str]:
     """The ids of the jobs on this machine that run ``script``, whoever spawned them."""
-    return list(processes.leaders_running(script, _JOB_ID))
+    return list(processes.session_leaders(script, _JOB_ID))
 
 
-class _Job:
+class _SpawnedJob:
     """A session of processes. ``child`` is its leader, unless an earlier helper started that."""
 
     def __init__(
@@ -66,20 +64,19 @@ class _Job:
         if self._child:
             code = self._child.wait()
         else:
-            processes.wait_for(self.pid)
+            processes.wait_for_exit(self.pid)
         cancelled = self._cancelled
         self.end()
-        said = ""
+        output = ""
         if self._stderr:
             with self._stderr as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 500))
-                said = "; ".join(file.read().decode(errors="replace").strip().splitlines())
+                output = "; ".join(read_tail(file, 500).strip().splitlines())
         if cancelled:
             self.status = JobStatus("cancelled", ended_by="cancel")
         elif code is None:
-            self.status = None  # Only its parent could have learnt how it ended.
+            self.status = None  # Only its parent could know how it ended.
         else:
-            reason = describe_exit(code) + (f": {said}" if said else "")
+            reason = processes.describe_exit(code) + (f": {output}" if output else "")
             self.status = JobStatus("failed" if code else "done", reason)
 
 
@@ -88,11 +85,10 @@ class SpawnRouter(Router):
 
     _id_variable = _JOB_ID
 
-    def __init__(self, backend: Backend, setup: Setup) -> None:
-        self._backend = backend
-        self._setup = setup
-        self._jobs: dict[str, _Job] = {}
-        self._leaving: list[_Job] = []
+    def __init__(self, backend: Backend, setup: HelperSetup) -> None:
+        super().__init__(backend, setup)
+        self._jobs: dict[str, _SpawnedJob] = {}
+        self._forgotten: list[_SpawnedJob] = []
         self._serials = itertools.count(1)
 
     @staticmethod
@@ -100,11 +96,16 @@ class SpawnRouter(Router):
         """Whether a backend's jobs are spawned."""
         return backend.spawn_command(JobRequest("probe", os.devnull), 1) is not None
 
-    def plan(self, request: JobRequest) -> Plan:
-        return Plan("spawn", shlex.join(self._commands(request)[0]))
-
-    def prepare(self, request: JobRequest) -> Send:
-        return functools.partial(self._spawn_all, self._commands(request))
+    def prepare(self, request: JobRequest) -> tuple[Plan, Send]:
+        if self._setup.via == "drmaa":
+            raise ConfigError(
+                f'via="drmaa" cannot be honoured: the {self._backend.name} backend has no queue. '
+                "Leave `via` out, or name a batch system with `backend`."
+            )
+        request = self._backend.resolve(request, self._run)
+        indices = range(1, request.count + 1)
+        commands = [self._backend.spawn_command(request, index) or [] for index in indices]
+        return Plan("spawn", shlex.join(commands[0])), functools.partial(self._spawn_all, commands)
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
         jobs = dict(self._jobs)
@@ -116,53 +117,40 @@ class SpawnRouter(Router):
                 job.cancel()
 
     def find(self, request: JobRequest) -> list[str]:
-        found = processes.leaders_running(request.script, self._id_variable)
+        found = processes.session_leaders(request.script, self._id_variable)
         for key, pid in found.items():
             if key not in self._jobs:
-                self._jobs[key] = _Job(pid, processes.start_time(pid), None)
+                self._jobs[key] = _SpawnedJob(pid, processes.start_time(pid), None)
         return list(found)
 
     def forget(self, ids: Iterable[str]) -> None:
         for key in ids:
             # A job may report its own end while some of its processes still run.
             if job := self._jobs.pop(key, None):
-                self._leaving = [one for one in (*self._leaving, job) if one.is_running()]
+                self._forgotten = [one for one in (*self._forgotten, job) if one.is_running()]
 
     def disown(self, ids: Iterable[str]) -> None:
         for key in ids:
             self._jobs.pop(key, None)
 
-    def memory(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return {"processes": {key: [job.pid, job.started] for key, job in dict(self._jobs).items()}}
 
-    def restore(self, memory: Mapping[str, Any]) -> None:
-        for key, (pid, started) in memory.get("processes", {}).items():
-            # A number is not used again while the session that it names has members.
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for key, (pid, started) in state.get("processes", {}).items():
+            # A leader that has ended counts too: its pid is not reused while its session lives.
             if processes.start_time(pid) in (started, None):
-                self._jobs[key] = _Job(pid, started, None)
+                self._jobs[key] = _SpawnedJob(pid, started, None)
 
     def close(self) -> None:
-        for job in self._leaving:
+        for job in self._forgotten:
             if job.is_running():
                 job.end()
-
-    def _run(self, argv: Sequence[str]) -> Output:
-        return run_command(argv, self._setup.environ, timeout=self._setup.timeouts.command)
-
-    def _commands(self, request: JobRequest) -> list[list[str]]:
-        if self._setup.via == "drmaa":
-            raise ConfigError(
-                f'via="drmaa" cannot be honoured: the {self._backend.name} backend has no queue. '
-                "Leave `via` out, or name a batch system with `backend`."
-            )
-        request = self._backend.resolve(request, self._run)
-        indices = range(1, request.count + 1)
-        return [self._backend.spawn_command(request, index) or [] for index in indices]
 
     def _spawn_all(self, commands: list[list[str]]) -> list[str]:
         jobs = {}
         for index, argv in enumerate(commands, 1):
-            # Our own number keeps the ids of pools that are open together apart.
+            # The helper's pid keeps ids unique across pools that are open together.
             key = f"{self._backend.name}-{os.getpid()}{next(self._serials):03}"
             environ = {**self._setup.environ, _JOB_ID: key}
             environ.pop(_ARRAY_INDEX, None)
@@ -177,7 +165,7 @@ class SpawnRouter(Router):
         for key, (argv, environ) in jobs.items():
             try:
                 # A launcher that cannot start the script says why only here.
-                stderr = tempfile.TemporaryFile()  # noqa: SIM115
+                stderr = unnamed_file()
                 child = subprocess.Popen(
                     argv,
                     stdin=subprocess.DEVNULL,
@@ -192,5 +180,5 @@ class SpawnRouter(Router):
                 raise SubmitError(f"`{shlex.join(argv)}` could not start: {error}") from None
             children[key] = child, stderr
         for key, (child, errors) in children.items():
-            self._jobs[key] = _Job(child.pid, processes.start_time(child.pid), child, errors)
+            self._jobs[key] = _SpawnedJob(child.pid, processes.start_time(child.pid), child, errors)
         return list(children)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import shlex
 import shutil
 import threading
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,49 +16,46 @@ from drmaapool.backends.values import JobRequest, QueueFull, Share
 from drmaapool.errors import ConfigError, SubmitError
 from drmaapool.submit.router import Send
 from drmaapool.submit.spawn import SpawnRouter
-from drmaapool.submit.values import Plan, Setup
+from drmaapool.submit.values import HelperSetup, Plan
+from drmaapool.system.polling import wait_until
 
-# A job that has just been let go is still on its node.
+# Seconds to wait for a node, since a job that was just cancelled still occupies it.
 _WAIT_FOR_NODE = 5.0
 
 
 class StepRouter(SpawnRouter):
-    """Starts each job on one of the request's shares."""
+    """Starts each job inside an allocation, on nodes that no other job of the pool is using."""
 
     _id_variable = STEP_VARIABLE
 
-    def __init__(self, backend: Allocation, setup: Setup) -> None:
-        super().__init__(backend, setup._replace(environ=backend.environ))
+    def __init__(self, backend: Allocation, setup: HelperSetup) -> None:
+        super().__init__(backend, dataclasses.replace(setup, environ=backend.environ))
         self._nodes = {node.host: node for node in backend.nodes}
-        self._holders: dict[str, str] = {}
+        self._job_on_host: dict[str, str] = {}
         self._placing = threading.Lock()
 
-    def plan(self, request: JobRequest) -> Plan:
-        return Plan("spawn", shlex.join([*self._launcher(request.shares[0]), request.script]))
-
-    def prepare(self, request: JobRequest) -> Send:
+    def prepare(self, request: JobRequest) -> tuple[Plan, Send]:
         shares = [s for s in request.shares if set(s.hosts).isdisjoint(request.exclude_hosts)]
         if not shares:
             raise SubmitError(
                 f"The allocation has no room without {', '.join(request.exclude_hosts)}, "
                 "where jobs have failed."
             )
-        return functools.partial(self._place, request, shares)
+        plan = Plan("spawn", shlex.join([*self._launcher(shares[0]), request.script]))
+        return plan, functools.partial(self._place, request, shares)
 
-    def memory(self) -> dict[str, Any]:
-        return {**super().memory(), "holders": dict(self._holders)}
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "holders": dict(self._job_on_host)}
 
-    def restore(self, memory: Mapping[str, Any]) -> None:
-        super().restore(memory)
-        self._holders.update(memory.get("holders", {}))
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self._job_on_host.update(state.get("holders", {}))
 
     def _place(self, request: JobRequest, shares: list[Share]) -> list[str]:
         with self._placing:
-            deadline = time.monotonic() + _WAIT_FOR_NODE
-            while not (free := [share for share in shares if self._is_free(share)]):
-                if time.monotonic() > deadline:
-                    raise QueueFull("the allocation's nodes are in use")
-                time.sleep(0.05)
+            free = wait_until(lambda: list(filter(self._is_free, shares)), _WAIT_FOR_NODE, 0.05)
+            if not free:
+                raise QueueFull("the allocation's nodes are in use")
             steps = {step_id(s.hosts[0], next(self._serials)): s for s in free[: request.count]}
             commands = {}
             for key, share in steps.items():
@@ -68,11 +65,11 @@ class StepRouter(SpawnRouter):
                 environ = {**self._setup.environ, STEP_VARIABLE: key}
                 commands[key] = [*self._launcher(share), *words], environ
             ids = self._start(commands)
-            self._holders.update({host: key for key in ids for host in steps[key].hosts})
+            self._job_on_host.update({host: key for key in ids for host in steps[key].hosts})
             return ids
 
     def _is_free(self, share: Share) -> bool:
-        jobs = [self._jobs.get(self._holders.get(host, "")) for host in share.hosts]
+        jobs = [self._jobs.get(self._job_on_host.get(host, "")) for host in share.hosts]
         return not any(job and job.is_running() for job in jobs)
 
     def _launcher(self, share: Share) -> list[str]:

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import queue
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
 
+from drmaapool.backends.environment import credentials
 from drmaapool.backends.values import JobRequest, JobStatus, Unavailable
 from drmaapool.errors import ConfigError, Error, SubmitError
 from drmaapool.submit import record
-from drmaapool.submit.child import Child
-from drmaapool.submit.values import HELPER_MODULE, Library, Plan, Setup, Timeouts, Via
+from drmaapool.submit.child import PythonSubprocess
+from drmaapool.submit.values import HELPER_MODULE, HelperSetup, Library, Plan, Timeouts, Via
+from drmaapool.system.polling import back_off
+from drmaapool.system.threads import SerialThread
 
 if TYPE_CHECKING:
     from drmaapool.backends.base import Backend
 
-_FAILED_STARTS = 5
-_ATTEMPTS = 3
+_MOST_FAILED_STARTS = 5
 
 
-class _HelperLost(Unavailable):
-    """The helper died before it answered."""
+@dataclass
+class _Call:
+    """A call that waits for its answer. It fails once ``attempts`` helpers have died with it."""
+
+    message: object
+    attempts: int
+    answer: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
 
 class Submitter:
@@ -53,38 +62,35 @@ class Submitter:
     ) -> None:
         import psutil  # The helper loads this module too, and should start quickly.
 
-        self._setup = Setup(
+        self._setup = HelperSetup(
             backend=_pickled(backend),
             backend_name=backend.name,
             via=via,
-            environ=dict(environ),
+            environ={**credentials(os.environ), **environ},
             folder=os.path.abspath(folder),
             timeouts=timeouts,
             driver_pid=os.getpid(),
             driver_started=psutil.Process().create_time(),
-            discard=tuple(os.path.abspath(path) for path in discard),
+            discard=[os.path.abspath(path) for path in discard],
         )
         self._lock = threading.RLock()
-        self._held: set[str] = set()
-        self._unwanted: set[str] = set()
-        self._calls: dict[int, tuple[object, queue.SimpleQueue[Any]]] = {}
+        self._calls: dict[int, _Call] = {}
         self._numbers = itertools.count()
         self._failure = ""
         self._closed = threading.Event()
-        # A thread writes, so that Ctrl-C cannot tear a long message.
-        self._outbox: queue.SimpleQueue[tuple[Child, object] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write, name="drmaapool-submit-write", daemon=True).start()
         try:
             self._helper = self._start()
         except OSError as error:
-            self._outbox.put(None)
-            raise SubmitError(f"The process that submits jobs could not start: {error}") from error
+            raise SubmitError(
+                f"The process that submits jobs could not start: {error}", cause="internal"
+            ) from error
+        # A thread writes, so that Ctrl-C cannot cut a long message short.
+        self._writer = SerialThread("submit-write")
         threading.Thread(target=self._supervise, name="drmaapool-submit", daemon=True).start()
 
     def plan(self, request: JobRequest) -> Plan:
         """Say how ``request`` would be submitted. Raises `ConfigError` or `Unavailable`."""
-        plan: Plan = self._ask("plan", request)
-        return plan
+        return cast(Plan, self._call("plan", request))
 
     def submit(self, request: JobRequest) -> list[str]:
         """Submit jobs and return their ids, which may be fewer than were asked for.
@@ -92,58 +98,54 @@ class Submitter:
         Raises `ConfigError`, `SubmitError`, `QueueFull`, `ArrayTooLarge` or `Unavailable`. After
         `Unavailable`, any job that did get in is found and cancelled.
         """
-        ids: list[str] = self._call("submit", request)
-        return ids
+        return cast(list[str], self._call("submit", request, attempts=1))
 
     def status(self, ids: Iterable[str]) -> dict[str, JobStatus]:
         """Ask about jobs, leaving out those that are forgotten. Raises `Unavailable`."""
-        statuses: dict[str, JobStatus] = self._ask("status", list(ids))
-        return statuses
+        return cast(dict[str, JobStatus], self._call("status", list(ids)))
 
     def time_limit(self, job_id: str) -> int | None:
         """A running job's limit in seconds, or ``None`` if it has none. Raises `Unavailable`."""
-        limit: int | None = self._ask("time_limit", job_id)
-        return limit
+        return cast(int | None, self._call("time_limit", job_id))
 
     def libraries(self) -> list[Library]:
         """Each libdrmaa that was tried, with the verdict on it."""
-        libraries: list[Library] = self._ask("libraries")
-        return libraries
+        return cast(list[Library], self._call("libraries"))
 
-    def cancel(self, ids: Iterable[str]) -> None:
+    def repair_record(self) -> str:
+        """Have the record written if it is missing or out of date.
+
+        Return why a write of it has failed since the last call, or ``""``. Raises `Unavailable`.
+        """
+        return cast(str, self._call("repair_record"))
+
+    def cancel(self, ids: Collection[str]) -> None:
         """Have the helper cancel jobs, and keep trying until that has worked. Does not wait."""
-        if self._is_driver():
-            with self._lock:
-                jobs = set(ids)
-                self._held -= jobs
-                self._unwanted |= jobs
-                self._tell("cancel", sorted(jobs))
-
-    def forget(self, ids: Iterable[str]) -> None:
-        """Note that jobs have ended, and need no cancelling. Does not wait."""
-        if self._is_driver():
-            with self._lock:
-                jobs = set(ids)
-                self._held -= jobs
-                self._unwanted -= jobs
-                self._tell("forget", sorted(jobs))
-
-    def disown(self, ids: Iterable[str]) -> None:
-        """Let jobs outlive this process. Raises `Unavailable`, and then they will not."""
-        jobs = sorted(ids)
-        self._ask("disown", jobs)
         with self._lock:
-            self._held.difference_update(jobs)
+            self._setup.held.difference_update(ids)
+            self._setup.unwanted.update(ids)
+            self._notify("cancel", sorted(ids))
+
+    def forget(self, ids: Collection[str]) -> None:
+        """Note that jobs have ended, and need no cancelling. Does not wait."""
+        with self._lock:
+            self._setup.held.difference_update(ids)
+            self._setup.unwanted.difference_update(ids)
+            self._notify("forget", sorted(ids))
+
+    def disown(self, ids: Collection[str]) -> None:
+        """Let jobs outlive this process. Raises `Unavailable`, and then they will not."""
+        self._call("disown", sorted(ids))
+        with self._lock:
+            self._setup.held.difference_update(ids)
 
     def keep(self, path: str) -> None:
         """Take a folder off ``discard``. Does not wait."""
-        if self._is_driver():
-            with self._lock:
-                path = os.path.abspath(path)
-                rest = tuple(other for other in self._setup.discard if other != path)
-                self._setup = self._setup._replace(discard=rest)
-                # Not through the outbox: the logs must stay even if we are killed right after.
-                self._helper.channel.send((None, "keep", (path,)))
+        path = os.path.abspath(path)
+        with self._lock:
+            self._setup.discard = [other for other in self._setup.discard if other != path]
+            # Not through the writer: the logs must stay even if we are killed right after.
+            self._helper.channel.send((None, "keep", (path,)))
 
     def close(self) -> None:
         """Cancel all jobs, wait for them to go, and remove the folders.
@@ -151,45 +153,32 @@ class Submitter:
         If the batch system does not answer, this returns with the keys removed, and the helper
         goes on trying. In a forked child it does nothing.
         """
-        if not self._is_driver():
+        if os.getpid() != self._setup.driver_pid:
             return
         with self._lock:
-            self._setup = self._setup._replace(closing=True)
-            self._tell("close")
+            self._setup.closing = True
+            self._notify("close")
         timeouts = self._setup.timeouts
         if not self._closed.wait(timeouts.answer + timeouts.departure + 20) or self._failure:
-            if self._held or self._unwanted:
+            if self._setup.held or self._setup.unwanted:
                 record.remove_all_but_record(self._setup.folder)
             else:
                 record.remove_folders(self._setup.folder, self._setup.discard)
 
-    def _is_driver(self) -> bool:
-        return os.getpid() == self._setup.driver_pid
-
-    def _ask(self, method: str, *arguments: object) -> Any:
-        """Make a call that changes nothing, and so can be put to the next helper again."""
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return self._call(method, *arguments)
-            except _HelperLost:
-                continue
-        return self._call(method, *arguments)
-
-    def _call(self, method: str, *arguments: object) -> Any:
-        if not self._is_driver():
+    def _call(self, method: str, *arguments: object, attempts: int = 3) -> Any:
+        """Make a call and wait for its answer. One that is unsafe to repeat needs 1 attempt."""
+        if os.getpid() != self._setup.driver_pid:
             raise Error("A pool works only in the process that opened it, not in a forked child.")
-        call: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with self._lock:
             if self._failure:
-                raise SubmitError(self._failure)
+                raise SubmitError(self._failure, cause="internal")
             if self._setup.closing:
                 raise Unavailable("The pool is closed.")
             number = next(self._numbers)
-            message = (number, method, arguments)
-            self._calls[number] = (message, call)
-            self._outbox.put((self._helper, message))
+            call = self._calls[number] = _Call((number, method, arguments), attempts)
+            self._send(call.message)
         try:
-            answer = call.get()
+            answer = call.answer.get()
         except BaseException:  # Ctrl-C: nobody will learn of the jobs that this call submits.
             with self._lock:
                 self._calls.pop(number, None)
@@ -198,101 +187,100 @@ class Submitter:
             raise answer
         return answer
 
-    def _tell(self, method: str, *arguments: object) -> None:
-        self._outbox.put((self._helper, (None, method, arguments)))
+    def _notify(self, method: str, *arguments: object) -> None:
+        """Send a call that has no answer."""
+        self._send((None, method, arguments))
 
-    def _write(self) -> None:
-        while letter := self._outbox.get():
-            helper, message = letter
-            helper.channel.send(message)
+    def _send(self, message: object) -> None:
+        self._writer.run(functools.partial(self._helper.channel.send, message))
 
-    def _start(self) -> Child:
-        helper = Child(HELPER_MODULE, self._setup.environ)
-        setup = self._setup._replace(held=frozenset(self._held), unwanted=frozenset(self._unwanted))
-        helper.channel.send(setup)
+    def _start(self) -> PythonSubprocess:
+        helper = PythonSubprocess(HELPER_MODULE, self._setup.environ)
+        helper.channel.send(self._setup)
         return helper
 
     def _supervise(self) -> None:
+        """Read the helper's messages, and replace it whenever it dies before finishing."""
         failed_starts = 0
         pause = 0.0
         while True:
             started = time.monotonic()
-            news = self._listen()
-            if "finished" not in news:
-                # A helper that dies of its own work would otherwise be restarted in a tight loop.
-                pause = min(2 * pause + 0.01, 5) if time.monotonic() - started < 1 else 0
+            events = self._listen()
+            if "finished" not in events:
+                # A helper that keeps crashing would otherwise be restarted in a tight loop.
+                died_early = time.monotonic() - started < 1
+                pause = back_off(pause, first=0.01, longest=5) if died_early else 0
                 time.sleep(pause)
             with self._lock:
-                ending = self._helper.reap(patience=5)
-                if "finished" in news:
-                    self._fail_calls(Unavailable, "The pool is closed.")
+                ending = f"The process that submits jobs {self._helper.reap(timeout=5)}"
+                if "finished" in events:
                     break
-                failed_starts = 0 if "ready" in news else failed_starts + 1
-                if failed_starts == _FAILED_STARTS:
-                    self._give_up(ending)
+                failed_starts = 0 if "ready" in events else failed_starts + 1
+                if failed_starts == _MOST_FAILED_STARTS:
+                    self._failure = ending
                     break
                 try:
                     self._helper = self._start()
                 except OSError as error:
-                    self._give_up(f"{ending}, and no other could start: {error}")
+                    self._failure = f"{ending}, and no other could start: {error}"
                     break
-                if "ready" in news:
-                    self._fail_calls(_HelperLost, f"The process that submits jobs {ending}")
-                for message, _ in self._calls.values():  # The last helper never read them.
-                    self._outbox.put((self._helper, message))
-        self._outbox.put(None)
-        self._closed.set()
+                for number, call in list(self._calls.items()):
+                    if "ready" in events:  # Otherwise the helper never read the call.
+                        call.attempts -= 1
+                    if call.attempts:
+                        self._send(call.message)
+                    else:
+                        self._calls.pop(number).answer.put(Unavailable(ending))
+        self._writer.close()
+        self._end_waits()
 
     def _listen(self) -> set[str]:
-        """Deliver answers until the helper ends, and return what it announced."""
-        news: set[str] = set()
+        """Deliver answers until the helper ends, and return the kinds of message that it sent."""
+        events: set[str] = set()
         while True:
             try:
                 kind, *details = self._helper.channel.receive(timeout=5)
             except TimeoutError:
                 # A fork at the wrong moment holds the helper's end of the channel open.
                 if self._helper.process.poll() is not None:
-                    self._helper.channel.hang_up()
+                    self._helper.channel.stop_receiving()
                 continue
             except EOFError:
-                return news
-            news.add(kind)
+                return events
+            events.add(kind)
             if kind == "answer":
                 self._deliver(*details)
             elif kind == "lingering":
-                self._closed.set()
-                with self._lock:
-                    self._fail_calls(Unavailable, "The pool is closed.")
+                self._end_waits()
 
     def _deliver(self, number: int, method: str, answer: Any) -> None:
         with self._lock:
-            _, call = self._calls.pop(number, (None, None))
+            call = self._calls.pop(number, None)
             if method == "submit" and not isinstance(answer, Exception):
                 if call:
-                    self._held.update(answer)
+                    self._setup.held.update(answer)
                 else:
                     self.cancel(answer)
             if call:
-                call.put(answer)
+                call.answer.put(answer)
 
-    def _fail_calls(self, kind: type[Exception], message: str) -> None:
-        while self._calls:
-            _, (_, call) = self._calls.popitem()
-            call.put(kind(message))
-
-    def _give_up(self, ending: str) -> None:
-        self._failure = f"The process that submits jobs {ending}"
-        self._fail_calls(SubmitError, self._failure)
+    def _end_waits(self) -> None:
+        """Fail the calls that have no answer yet, and let `close` return."""
+        with self._lock:
+            kind = SubmitError if self._failure else Unavailable
+            for call in self._calls.values():
+                call.answer.put(kind(self._failure or "The pool is closed."))
+            self._calls.clear()
+        self._closed.set()
 
 
 def _pickled(backend: Backend) -> bytes:
     import cloudpickle
 
     try:
-        pickled: bytes = cloudpickle.dumps(backend)
+        return cast(bytes, cloudpickle.dumps(backend))
     except Exception as error:
         raise ConfigError(
             f"The backend {type(backend).__name__} cannot be pickled ({error}), and it must be "
             "copied to the process that submits jobs. Keep only plain data in it."
         ) from error
-    return pickled

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 HELPER_MODULE = "drmaapool.submit.helper"
-"""It stands on the helper's command line, by which other processes know a helper."""
+"""It appears on the helper's command line, which is how other processes recognise a helper."""
 
 Via = Literal["drmaa", "commands"]
 RouteName = Literal["drmaa", "commands", "spawn"]
@@ -15,7 +16,7 @@ class Plan(NamedTuple):
     """How a request would be submitted.
 
     Attributes:
-        route: The way that it would take.
+        route: The route that it would take.
         text: The command or the native specification, shell-quoted, for display.
         note: Why it would not go through DRMAA, or ``""``.
     """
@@ -31,7 +32,7 @@ class Library(NamedTuple):
     Attributes:
         path: Its file.
         usable: Whether it is the one in use.
-        verdict: What it calls itself, or why it is of no use.
+        verdict: The batch system that it reports, or why it is unusable.
     """
 
     path: str
@@ -57,8 +58,11 @@ class Timeouts(NamedTuple):
     linger: float = 3600
 
 
-class Setup(NamedTuple):
+@dataclass
+class HelperSetup:
     """All that a helper needs to start, or to take over from one that was killed.
+
+    The driver keeps its copy up to date.
 
     Attributes:
         backend: The pickled backend.
@@ -74,7 +78,7 @@ class Setup(NamedTuple):
     timeouts: Timeouts
     driver_pid: int
     driver_started: float
-    discard: tuple[str, ...]
-    held: frozenset[str] = frozenset()
-    unwanted: frozenset[str] = frozenset()
+    discard: list[str]
+    held: set[str] = field(default_factory=set)
+    unwanted: set[str] = field(default_factory=set)
     closing: bool = False

@@ -14,19 +14,23 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 import drmaapool
 from drmaapool.backends.values import JobInfo
-from drmaapool.worker import processes
-from drmaapool.worker.crew import Crew
+from drmaapool.jobs.folder import mark_unreachable
+from drmaapool.jobs.spec import JobSpec, read_backend
+from drmaapool.protocol.messages import HANDLER, Leaving
+from drmaapool.system import processes
+from drmaapool.worker.environment import fitted_to_node
+from drmaapool.worker.in_container import adapt_to_container
 from drmaapool.worker.memory import address_space_limit
-from drmaapool.worker.messages import HANDLER, PING_SECONDS, Dismiss, Leaving, Ping, Ready
 from drmaapool.worker.nannies import Nannies
-from drmaapool.worker.spec import JobSpec, read_backend
+from drmaapool.worker.pool_job import PoolJob
 
 if TYPE_CHECKING:
-    from drmaapool.worker.channel import Channel
+    from drmaapool.protocol.channel import Channel
 
 
 _DASK_CONFIG = {
@@ -45,7 +49,12 @@ class CannotStart(Exception):
     """The job has no work to do, for a reason that needs no traceback."""
 
 
-def _read_job(spec: JobSpec) -> JobInfo:
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The log's disk may be full.
+        print(f"drmaapool: {text}", flush=True)
+
+
+def read_job(spec: JobSpec) -> JobInfo:
     if spec.version != drmaapool.__version__:
         raise CannotStart(
             f"This job has drmaapool {drmaapool.__version__} and the driver has {spec.version}. "
@@ -60,7 +69,7 @@ def _read_job(spec: JobSpec) -> JobInfo:
     return job
 
 
-def _import_dask(spec: JobSpec) -> None:
+def import_dask(spec: JobSpec) -> None:
     # dask loads NumPy if it can. This process has no use for it, and NumPy's threads alone can
     # fill a job's address space.
     hidden = "numpy" not in sys.modules
@@ -80,96 +89,98 @@ def _import_dask(spec: JobSpec) -> None:
 class Agent:
     """Keeps the job's channel, and ends the job when the driver or the batch system says so."""
 
-    def __init__(self, spec_path: str, began: float) -> None:
-        self._spec = spec = JobSpec.read(spec_path)
-        self._job = _read_job(spec)
-        self._host = self._job.host or socket.gethostname()
+    def __init__(
+        self, spec: JobSpec, job: JobInfo, workers: PoolJob | Nannies, began: float
+    ) -> None:
+        self._spec = spec
+        self._job = job
+        self._host = job.host or socket.gethostname()
         self._began = began
-        self._workers = (Crew if spec.role == "pool" else Nannies)(spec_path, spec, self._job)
+        self._workers = workers
         scratch = self._job.scratch
         usable = scratch and os.path.isdir(scratch) and os.access(scratch, os.W_OK)
         self._scratch = tempfile.mkdtemp(prefix="drmaapool-", dir=scratch if usable else None)
 
-    def run(self) -> int:
+    def run(self, loop: asyncio.AbstractEventLoop) -> int:
         """Serve, and return the job's exit status."""
         try:
-            _import_dask(self._spec)
-            return asyncio.new_event_loop().run_until_complete(self._serve())
+            import_dask(self._spec)
+            return loop.run_until_complete(self.serve())
         finally:
             processes.kill_children()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    async def _serve(self) -> int:
+    async def serve(self) -> int:
         from distributed.comm import get_address_host
 
-        from drmaapool.worker.channel import Channel
-        from drmaapool.worker.dial import DriverUnreachable, dial, read_contact
-        from drmaapool.worker.security import Security
+        from drmaapool.protocol.calling import Caller
+        from drmaapool.protocol.dial import DriverUnreachable, dial, read_contact
+        from drmaapool.protocol.security import Security
 
         spec = self._spec
+        contact = None
         try:
             contact = await read_contact(spec.folder)
             security = Security(**contact.security)
             arguments = security.get_connection_args("worker")
             address, comm = await dial(contact, self._host, **arguments)
         except DriverUnreachable as error:
+            if contact:
+                mark_unreachable(spec.folder, self._job.job_id)
             raise CannotStart(str(error)) from None
         limit = address_space_limit() or self._job.memory
-        await comm.write(
-            {
-                "op": HANDLER,
-                "reply": False,
-                "folder": spec.folder,
-                "job_id": self._job.job_id,
-                "host": self._host,
-                "age": time.monotonic() - self._began,
-                "memory": limit and limit // spec.workers,
-            }
-        )
-        channel = Channel(comm)
-        try:
-            welcome, _ = await channel.receive()
-        except OSError:
-            raise CannotStart(f"The driver at {address} hung up before it took this job.") from None
-        if welcome.refusal:
-            raise CannotStart(welcome.refusal)
-        print(f"drmaapool: job {self._job.job_id} on {self._host} joined {address}", flush=True)
+        greeting = {
+            "op": HANDLER,
+            "job_id": self._job.job_id,
+            "folder": spec.folder,
+            "host": self._host,
+            "age": time.monotonic() - self._began,
+            "memory": limit and limit // spec.workers,
+            "workers": spec.workers,
+        }
+        caller = Caller(address, arguments, greeting, self._workers.receive)
+        host = get_address_host(comm.local_address)
 
-        async def work() -> int:
-            await self._workers.start(
-                channel,
+        async def while_connected() -> None:
+            _say(f"job {self._job.job_id} on {self._host} joined {address}")
+            await self._workers.serve(
+                caller.channel,
                 address,
                 security=security,
-                host=get_address_host(comm.local_address),
+                host=host,
                 dashboard_address="127.0.0.1:0",
                 local_directory=self._scratch,
                 death_timeout=600,
             )
-            await channel.send(Ready())
-            await self._workers.finished()
-            return 0
 
-        duties = (self._wait_for_signal(channel), self._listen(channel), _ping(channel), work())
+        duties = (
+            self._wait_for_signal(caller.channel),
+            self._stay_connected(caller.serve(comm, while_connected, self._stop)),
+            self._wait_for_failure(),
+        )
         tasks = [asyncio.ensure_future(duty) for duty in duties]
         status: int = await next(asyncio.as_completed(tasks))
-        if tasks[-1].done():
-            print("drmaapool: dask's worker has stopped, so this job ends", flush=True)
-        if status == 0:
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._workers.stop(), 5)
         return status
 
-    async def _listen(self, channel: Channel) -> int:
+    async def _stop(self) -> None:
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._workers.stop(), 5)
+
+    async def _stay_connected(self, serving: Awaitable[None]) -> int:
+        from drmaapool.protocol.calling import Refused
+
         try:
-            while True:
-                message, frames = await channel.receive()
-                if isinstance(message, Dismiss):
-                    return 0
-                self._workers.receive(message, frames)
-                del frames
+            await serving
+        except Refused as refusal:
+            raise CannotStart(str(refusal)) from None
         except OSError as error:
-            why = error.__cause__ or error
-            print(f"drmaapool: the connection to the driver is gone, so this job ends ({why})")
+            _say(f"the connection to the driver is gone, so this job ends ({error})")
+            return 1
+        return 0
+
+    async def _wait_for_failure(self) -> int:
+        await self._workers.failed()
+        _say("a worker has failed, so this job ends")
         return 1
 
     async def _wait_for_signal(self, channel: Channel) -> int:
@@ -177,28 +188,36 @@ class Agent:
         for number in processes.END_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         number = await received.get()
-        print(f"drmaapool: this job was told to end ({number.name})", flush=True)
-        await channel.send(Leaving(number.name))
+        _say(f"this job was told to end ({number.name})")
+        channel.post(Leaving(number.name))
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(channel.flush(), 1)
         return 128 + number
-
-
-async def _ping(channel: Channel) -> int:
-    while True:
-        await asyncio.sleep(PING_SECONDS)
-        await channel.send(Ping())
 
 
 def main(spec_path: str, age: str) -> None:
     """Run the job, which began ``age`` seconds ago, and exit."""
     status = 1
-    processes.use_one_arena()
+    processes.tune_allocator()
     try:
-        status = Agent(spec_path, time.monotonic() - float(age)).run()
+        began, spec = time.monotonic() - float(age), JobSpec.read(spec_path)
+        began -= adapt_to_container(spec)
+        job = read_job(spec)
+        spec = fitted_to_node(spec, job)
+        loop = asyncio.new_event_loop()
+        workers: PoolJob | Nannies
+        if spec.role == "pool":
+            workers = PoolJob(spec, job, began)
+            loop.call_soon(workers.collect_orphans)
+        else:
+            workers = Nannies(spec, job)
+        status = Agent(spec, job, workers, began).run(loop)
     except CannotStart as error:
         print(error, file=sys.stderr)
     except BaseException:
         traceback.print_exc()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     # dask's threads and exit hooks would hold the job, and its place in the queue, for seconds.
     os._exit(status)

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 from drmaapool.backends.values import JobInfo
-from drmaapool.worker.ranks.plan import TEAM_VARIABLE, Team
-from drmaapool.worker.spec import JobSpec
+from drmaapool.backends.variables import gpu_variables
+from drmaapool.jobs.spec import OVERHEAD, THREAD_VARIABLES, JobSpec
+from drmaapool.ranks.spec import RESOURCES_VARIABLE, RankResources
+from drmaapool.worker.memory import address_space_limit
 
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
+
+def fitted_to_node(spec: JobSpec, job: JobInfo) -> JobSpec:
+    """The spec of a job on a whole node, with as many workers as that holds."""
+    if not spec.whole_node:
+        return spec
+    # Most batch systems report the CPUs that were asked for, not those that are kept free.
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room = [max(job.cpus or 1, usable or 1) // (spec.cpus or 1)]
+    if spec.memory:
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room.append(((job.memory or address_space_limit() or installed) - OVERHEAD) // spec.memory)
+    if spec.gpus:
+        room.append((job.gpus or 0) // spec.gpus)
+    return replace(spec, workers=max(1, min(room)), cpus=spec.cpus or 1)
 
 
 def worker_cpus(spec: JobSpec, job: JobInfo) -> int:
@@ -37,9 +46,9 @@ def worker_variables(
     devices = _devices(spec, job, index)
     if devices is not None:
         own = spec.launcher_gpus if spec.launcher_cpus else spec.gpus
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices[:own])
+        variables |= gpu_variables(devices[:own], environ)
     if spec.ranks:
-        variables[TEAM_VARIABLE] = Team(
+        variables[RESOURCES_VARIABLE] = RankResources(
             folder=spec.folder,
             ranks=spec.ranks,
             nodes=spec.nodes,
@@ -49,6 +58,8 @@ def worker_variables(
             layout=spec.layout,
             gpu_ids=devices and devices[spec.launcher_gpus :],
             threads=limits,
+            interface=spec.interface,
+            ports=spec.ports,
         ).text()
     return variables
 
@@ -56,7 +67,11 @@ def worker_variables(
 def _devices(spec: JobSpec, job: JobInfo, index: int) -> list[str] | None:
     """A worker's GPUs, its launcher's and ranks' included; ``None`` if none are assigned."""
     count = (spec.gpus or 0) * (spec.ranks or 1) + spec.launcher_gpus
-    if not job.gpu_ids or not (count or spec.driver_gpus):
+    granted, total = job.gpu_ids, spec.driver_gpus + count * spec.workers
+    if granted is None and total > (spec.gpus or 0):
+        # The site names no devices, and several processes must not all take the first.
+        granted = tuple(map(str, range(total)))
+    if not granted or not (count or spec.driver_gpus):
         return None
-    devices = list(job.gpu_ids[spec.driver_gpus :])
+    devices = list(granted[spec.driver_gpus :])
     return devices[index * count : (index + 1) * count] or devices

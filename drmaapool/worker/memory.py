@@ -32,8 +32,8 @@ def share_address_space(pid: int, runners: int, asked: int | None) -> int | None
     return int(share)
 
 
-class Gauge:
-    """Follows one runner's memory from batch to batch."""
+class MemoryGauge:
+    """Measures a runner's growth, and says how many more items fit under its memory limit."""
 
     def __init__(self, pid: int, resident_limit: int | None, virtual_limit: int | None) -> None:
         self._pid = pid
@@ -41,13 +41,17 @@ class Gauge:
         self._fullness: float | None = None
         self._growth: float | None = None
 
-    def measure(self, items: int) -> None:
-        """Note the runner's size after it has run ``items`` more."""
+    def measure(self, items: int, shared_bytes: int = 0) -> None:
+        """Note the runner's size after it has run ``items`` more.
+
+        What it has read of ``shared_bytes`` is resident, but replacing it would free none of that.
+        """
         if not any(self._limits) or not items:
             return
         with contextlib.suppress(psutil.Error):
             info = psutil.Process(self._pid).memory_info()
-            sizes = zip((info.rss, info.vms), self._limits, strict=True)
+            own = info.rss - min(shared_bytes, getattr(info, "shared", 0))
+            sizes = zip((own, info.vms), self._limits, strict=True)
             fullness = max(size / limit for size, limit in sizes if limit)
             # The first batch's growth is imports, and says nothing of a leak.
             if self._fullness is not None:

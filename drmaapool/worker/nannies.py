@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.backends.values import JobInfo
-from drmaapool.worker.environment import THREAD_VARIABLES, worker_cpus, worker_variables
+from drmaapool.jobs.spec import THREAD_VARIABLES, JobSpec
+from drmaapool.protocol.messages import Frame, Ready
+from drmaapool.sources.ship.unpack import unpack_stored
+from drmaapool.worker.environment import worker_cpus, worker_variables
 from drmaapool.worker.memory import address_space_limit
-from drmaapool.worker.messages import Frame
-from drmaapool.worker.spec import JobSpec
 
 if TYPE_CHECKING:
-    from drmaapool.worker.channel import Channel
+    from drmaapool.protocol.channel import Channel
 
 _OWN_MEMORY = 128 * 1024**2
 _PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
@@ -43,18 +44,28 @@ def _configure(config: Mapping[str, Any], prefix: str = "") -> None:
 class Nannies:
     """The dask workers of one job. While the job lasts, it has them all."""
 
-    def __init__(self, spec_path: str, spec: JobSpec, job: JobInfo) -> None:
+    def __init__(self, spec: JobSpec, job: JobInfo) -> None:
         self._spec = spec
         self._job = job
         self._makers: list[Callable[[], Any]] = []
         self._nannies: list[Any] = []
         self._stopping = False
+        self._starting: asyncio.Future[None] | None = None
+        self._started = asyncio.Event()
 
-    async def start(self, channel: Channel, address: str, **arguments: Any) -> None:
+    async def serve(self, channel: Channel, address: str, **arguments: Any) -> None:
+        """Start the workers, unless they run. They do not depend on the channel's connection."""
+        self._starting = self._starting or asyncio.ensure_future(self._start(address, arguments))
+        await asyncio.shield(self._starting)
+        channel.post(Ready())
+        await asyncio.Event().wait()
+
+    async def _start(self, address: str, arguments: dict[str, Any]) -> None:
         from distributed import Nanny
         from distributed.utils import import_term
 
         spec, job = self._spec, self._job
+        (await asyncio.to_thread(unpack_stored, spec.folder)).enter()
         self._prepare_environment()
         arguments["nthreads"] = worker_cpus(spec, job)
         arguments["memory_limit"] = worker_memory(spec, job) or "auto"
@@ -79,22 +90,24 @@ class Nannies:
             while cause.__cause__:
                 cause = cause.__cause__
             raise RuntimeError(f"dask's worker failed to start: {cause!r}") from error
+        self._started.set()
 
-    async def finished(self) -> None:
+    async def failed(self) -> None:
+        await self._started.wait()
         await asyncio.gather(*map(self._keep, range(len(self._nannies))))
 
     async def stop(self) -> None:
         self._stopping = True
         await asyncio.gather(*(nanny.close(timeout=2) for nanny in self._nannies))
 
-    def receive(self, message: object, frames: list[Frame]) -> None:
+    def receive(self, message: object, frames: list[Frame], release: Any) -> None:
         """Only a pool's jobs are sent work over the channel."""
 
     async def _keep(self, index: int) -> None:
         """Start a worker again that a client has retired: the job's place is paid for."""
         while True:
             await self._nannies[index].finished()
-            # If it was the driver that retired it, the word to stop is on its way.
+            # If it was the driver that retired it, a message to stop is on its way.
             await asyncio.sleep(1)
             if self._stopping:
                 return

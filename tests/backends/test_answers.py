@@ -138,8 +138,9 @@ def test_of_many_openpbs_jobs_only_those_that_wait_are_deleted_together():
 
 def test_slurm_status():
     rows = [row.split("|") for row in recorded("slurm/squeue.txt", "%A").stdout.splitlines()]
-    table = "".join(f"{row[0]}|{row[4]}|{row[6]}\n" for row in rows)
-    run = Player({"squeue": said(f"JOBID|STATE|REASON\n{table}8|OUT_OF_MEMORY|None\n9|NEW|None\n")})
+    table = "".join(f"{row[0]}|{row[4]}|main|{row[6]}\n" for row in rows)
+    table += "8|OUT_OF_MEMORY|main|None\n9|NEW|main|None\n"
+    run = Player({"squeue": said(f"JOBID|STATE|PARTITION|REASON\n{table}")})
     ids = ["5_2", "22", "26", "31_4", "31_5", "36", "37", "8", "9", "404"]
     assert backend("slurm").status(ids, run) == {
         "5_2": JobStatus("done"),

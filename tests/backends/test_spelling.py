@@ -60,7 +60,8 @@ SPELLED = {
     "sge": "-pe~smp~4 h_rt=01:30:00,h_vmem=512M,gpu=0.5 -q~q -A~a -notify -r~n",
     "torque": "nodes=1:ppn=4:gpus=2 mem=2048mb walltime=01:30:00 -q~q -A~a -r~n",
     "pbs": "select=1:ncpus=4:mem=2048mb:ngpus=2 walltime=01:30:00 -q~q -A~a -r~n",
-    "lsf": "-n~4 span[hosts=1] rusage[mem=2048MB] -M~2048MB -gpu~num=2 -W~1:30 -q~q -P~a -rn",
+    "lsf": "-n~4 span[hosts=1] rusage[mem=2048MB] -M~2048MB -W~1:30 -q~q -P~a -rn"
+    " -gpu~num=2/host:j_exclusive=yes",
 }
 SPELLED_RANKS = {
     "slurm": "--nodes=3 --ntasks=6 --ntasks-per-node=2 --mem=2048",
@@ -140,6 +141,8 @@ def test_any_name_is_made_legal(name, wanted):
         ("pbs", "-l select=1:ncpus=3", "select=1:ncpus=3:mem=2048mb:ngpus=2", "ncpus=4"),
         ("pbs", "-l mem=1gb -v A=1", "select=1:ncpus=4:mem=1gb:ngpus=2", " mem=|-v.*-v"),
         ("lsf", "-W 5 -R rusage[mem=1GB]", "-W~5 span[hosts=1]", r"1:30|mem=2048"),
+        ("lsf", "-M9 -Rrusage[mem=9] -W5 -qb", "-M~9 rusage[mem=9] -W~5", "2048|1:30|-q q"),
+        ("lsf", "-n2 -Rspan[ptile=1] -Pb", "-n~2 span[ptile=1] -P~b", "-n 4|hosts=1|-P a"),
     ],
 )
 def test_native_replaces_what_clashes(name, native, present, absent):
@@ -152,7 +155,7 @@ def test_native_replaces_what_clashes(name, native, present, absent):
     ("name", "native"),
     [
         ("slurm", ("--array=1-3",)),
-        *(("slurm", (word,)) for word in ("-a1-3", "--arr=1-3", "-Mother", "--cluster=other")),
+        *(("slurm", (word,)) for word in ("-a1-3", "--arr=1-3")),
         ("sge", ("-sync", "y")),
         ("torque", ("-t1-3",)),
         ("pbs", ("-W", "block=true")),
@@ -213,12 +216,6 @@ def test_slurm_avoids_the_users_nodes_and_the_bad_ones(spell):
     assert re.findall(r"--exclude=(\S+)", line)[-1] == "n[1-2],bad"
 
 
-def test_slurm_jobs_are_not_sent_where_they_cannot_be_cancelled(monkeypatch):
-    monkeypatch.setenv("SBATCH_CLUSTERS", "other")
-    with pytest.raises(ConfigError, match="Set SLURM_CLUSTERS"):
-        command_line("slurm")
-
-
 @pytest.mark.parametrize(
     ("named", "real", "version"),
     [("pbs", "torque", "Version: 6.1.3"), ("torque", "pbs", "pbs_version = 23.06.06")],
@@ -232,6 +229,7 @@ def test_torque_and_pbs_are_not_taken_for_each_other(named, real, version):
 
 def test_a_pbs_array_must_be_rerunnable():
     assert "-J 1-2" in command_line("pbs", count=2)
+    assert "-r y" in command_line("pbs", count=2)
     assert "-r n" not in command_line("pbs", count=2)
 
 

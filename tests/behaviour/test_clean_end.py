@@ -1,4 +1,4 @@
-"""However the driver ends, it leaves no job, process or key."""
+"""However the driver ends, it leaves no job, process or key. For ssh, see tests/ssh."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import drmaapool
+from tests.behaviour.conftest import ON_THIS_MACHINE
 from tests.routes import LOCAL, SGE, SLURM, on
 from tests.scripts import write_script
 from tests.systems import wait_until
@@ -101,6 +102,7 @@ def end_by_signal(route, here, start_driver, number, kill):
 
 
 @pytest.mark.compat
+@on(*ON_THIS_MACHINE)
 def test_sigkill_to_the_group(route, here, start_driver):
     end_by_signal(route, here, start_driver, signal.SIGKILL, os.killpg)
 
@@ -170,4 +172,4 @@ def test_logs_stay_if_asked_for_or_if_something_failed(route, here):
     with drmaapool.Pool(1, **route.options) as pool:
         pool.map(int, ["one"], errors="return")
     (log,) = here.glob("drmaapool-logs/*/driver.log")
-    assert "Item 0 of int failed: ValueError" in log.read_text()
+    assert "Item 0 ('one') of int failed: ValueError" in log.read_text()

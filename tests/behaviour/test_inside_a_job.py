@@ -1,4 +1,4 @@
-"""What tests/nodes does on Slurm and Grid Engine, for the systems that launch with pbsdsh."""
+"""What tests/run and tests/ranks do on Slurm and Grid Engine, for systems that have pbsdsh."""
 
 import json
 import subprocess

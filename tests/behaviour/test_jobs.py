@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import drmaapool
-from tests.behaviour.conftest import BATCH_ROUTES, WITHOUT_COMMANDS
+from tests.behaviour.conftest import BATCH_ROUTES, ON_THIS_MACHINE, WITHOUT_COMMANDS
 from tests.routes import TORQUE, Pbs, on
 from tests.scripts import run_script
 from tests.systems import command, wait_until
@@ -63,6 +63,7 @@ def test_many_waiting_jobs_are_cancelled_and_the_server_lives_on(route, here):
 
 
 @pytest.mark.compat
+@on(*ON_THIS_MACHINE)
 def test_the_environment_is_the_drivers_then_the_prologues_then_envs(route, here, monkeypatch):
     awkward = "a=b, 'c' \"d\" $HOME `id` \\ \n" + "é" * 5000
     for name in ("FROM_DRIVER", "FROM_PROLOGUE", "FROM_ENV", "odd.name"):
@@ -109,7 +110,7 @@ def test_a_script_needs_no_guard_and_leaves_nothing(route, here):
     assert result.stderr == ""
     assert result.stdout.split()
     wait_until(lambda: not route.live(result.stdout.split()))
-    wait_until(lambda: not list((here / "shared").iterdir()))
+    wait_until(lambda: not (route.site.leftovers() if route.remote else os.listdir("shared")))
     assert {path.name for path in folder.iterdir()} <= {
         "__pycache__",
         "local_module.py",
@@ -139,7 +140,7 @@ def test_jobs_that_never_connect_raise_with_status_and_log(route, here):
     assert os.path.exists(re.search(r"Its log \((.*)\) ends", str(caught.value))[1])
 
 
-def test_a_cancelled_job_is_replaced_and_its_item_runs_again(route, here):
+def test_a_cancelled_job_is_replaced_and_its_item_runs_again(route, here, exchange):
     def wait_once(marker):
         import time
 
@@ -148,7 +149,7 @@ def test_a_cancelled_job_is_replaced_and_its_item_runs_again(route, here):
             time.sleep(600)
         return drmaapool.job_info().job_id
 
-    marker = here / "started"
+    marker = exchange / "started"
     with drmaapool.Pool(1, **route.options) as pool:
         result = pool.map_async(wait_once, [marker])
         first = wait_until(lambda: marker.exists() and marker.read_text())

@@ -4,9 +4,10 @@ import contextlib
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
-from drmaapool.pool.checkpoint import open_store
+from drmaapool.checkpoint import open_store
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,10 +35,23 @@ def run(checkpoint, items, function=square):
     return results, computed
 
 
+def first_release_copy(name, path):
+    path.write_bytes((ROOT / f"tests/formats/release_1/{name}.checkpoint").read_bytes())
+    path.chmod(0o644)
+
+
+@contextlib.contextmanager
+def recorded_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
 def start(script, **variables):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.Popen(
-        [sys.executable, script.name],
+        # From Python 3.12 on, a fork beside the claim's thread warns.
+        [sys.executable, "-Wignore:This process:DeprecationWarning", script.name],
         cwd=script.parent,
         env=environment | variables,
         stdin=subprocess.PIPE,

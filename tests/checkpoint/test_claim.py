@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from drmaapool.checkpoint import claim, open_store, writer
 from drmaapool.errors import ConfigError
-from drmaapool.pool.checkpoint import claim, open_store
 from tests.checkpoint.mapping import opened, output_of, run, square, start
 
 WRITER = """
 import os, sys
-from drmaapool.pool.checkpoint import open_store
+from drmaapool.checkpoint import open_store
 from tests.checkpoint.mapping import square
 store = open_store("file", square, star=False)
 store.add([store.key(2)], [4])
@@ -42,14 +42,14 @@ def elsewhere(path):
 def test_a_live_writer_is_refused_and_a_killed_one_is_not(path):
     script = path.with_name("script.py")
     script.write_text(WRITER)
-    with start(script) as writer:
+    with start(script) as other:
         try:
-            assert writer.stdout.readline() == "written\n"
-            with pytest.raises(ConfigError, match=f"written by process {writer.pid} on "):
+            assert other.stdout.readline() == "written\n"
+            with pytest.raises(ConfigError, match=f"written by process {other.pid} on "):
                 opened(path)
         finally:
-            writer.kill()
-        os.waitid(os.P_PID, writer.pid, os.WEXITED | os.WNOWAIT)  # Dead, and not yet reaped.
+            other.kill()
+        os.waitid(os.P_PID, other.pid, os.WEXITED | os.WNOWAIT)  # Dead, and not yet reaped.
         assert run(path, [2, 3]) == ([4, 9], [3])
     assert not Path(f"{path}.claim").exists()
 
@@ -125,21 +125,27 @@ def test_an_idle_writer_keeps_showing_that_it_lives(path, monkeypatch):
             time.sleep(0.01)
 
 
-def test_a_writer_that_lost_its_claim_does_no_harm(path, monkeypatch):
+@pytest.mark.parametrize("successor_has_ended", [False, True])
+def test_a_writer_that_lost_its_claim_does_no_harm(path, monkeypatch, successor_has_ended):
+    monkeypatch.setattr(writer, "CHECK_INTERVAL", 1000)  # The old writer is frozen.
     with opened(path, abs) as old:
+        size = path.stat().st_size
+        old.add([old.key(3)], ["stale"])
+        late_record = path.read_bytes()[size:]
+        os.truncate(path, size)
         (file,) = Path(f"{path}.claim").iterdir()
         file.unlink()
         with opened(path) as new:
             new.add([new.key(1)], [1])
+            with path.open("ab") as file:  # As if frozen between its check and its write.
+                file.write(late_record)
+            new.add([new.key(4)], [16])
+            if successor_has_ended:
+                new.close()
             with pytest.warns(RuntimeWarning, match="another writer"):
                 old.add([old.key(2)], ["stale"])
-            # As if it had been frozen between its check and its write.
-            monkeypatch.setattr(old._claim, "renew", lambda: True)
-            old.add([old.key(3)], ["stale"])
             old.close()
-            new.add([new.key(4)], [16])
-            with pytest.raises(ConfigError, match="being written"):
-                opened(path)
+            assert Path(f"{path}.claim").exists() != successor_has_ended
     assert run(path, [1, 2, 3, 4]) == ([1, 4, 9, 16], [2, 3])
 
 
@@ -153,3 +159,15 @@ def test_stored_results_are_usable_when_there_is_no_room_for_a_claim(path, monke
     with pytest.warns(RuntimeWarning, match="cannot be written"):
         assert run(path, [2, 3]) == ([4, 9], [3])
     assert path.read_bytes() == before
+
+
+def test_storing_begins_when_there_is_room_for_a_claim(path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    run(path, [2])
+    monkeypatch.setattr(Path, "mkdir", full)
+    with pytest.warns(RuntimeWarning, match="cannot be written"), opened(path) as store:
+        store.add([store.key(3)], [9])
+        monkeypatch.undo()
+    assert run(path, [2, 3]) == ([4, 9], [])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from drmaapool.pool.checkpoint.fingerprint import differences, fingerprint
+from drmaapool.checkpoint.fingerprint import differences, fingerprint
 from tests.checkpoint.mapping import output_of
 
 SCRIPT = """\
@@ -146,7 +146,7 @@ def test_a_result_coming_back_from_a_worker_changes_nothing(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""
 import cloudpickle, dataclasses, enum, typing
-from drmaapool.pool.checkpoint.fingerprint import differences, fingerprint
+from drmaapool.checkpoint.fingerprint import differences, fingerprint
 
 def helper():
     return 1

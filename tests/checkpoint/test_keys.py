@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from drmaapool.checkpoint.keys import Keys
 from drmaapool.errors import ConfigError
-from drmaapool.pool.checkpoint.keys import Keys
+from tests.checkpoint.mapping import output_of
 from tests.checkpoint.version_1 import ITEMS, Plain
 
 
@@ -61,6 +62,18 @@ def test_different_items_have_different_keys_and_copies_the_same():
 def test_the_key_of_an_array_or_a_frame_is_part_of_the_format():
     assert key(np.arange(3.0)).hex() == "5a9d0453047c18364769d40c4c292d37"
     assert key(pd.DataFrame(np.eye(2))).hex() == "8eb65fb3d61d4269c86a3b961a08203e"
+
+
+def test_an_exception_has_one_key_before_and_after_dask_is_imported(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import sys
+from drmaapool.checkpoint.keys import Keys
+errors = KeyError("a"), OSError(2, "gone")
+before = Keys(None).next(errors), "distributed" in sys.modules
+import distributed
+print(before == (Keys(None).next(errors), False))
+""")
+    assert output_of(tmp_path / "script.py") == "True"
 
 
 def test_layout_and_sharing_do_not_count():

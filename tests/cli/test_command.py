@@ -1,6 +1,7 @@
 """One command on one item: the item is one argument, and never code."""
 
 import pickle
+import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -86,6 +87,47 @@ def test_an_item_may_name_the_output_file(here):
 
 def test_another_placeholder_frees_the_braces():
     assert run("echo {} @@", "a", "@@")[0] == b"{} a\n"
+
+
+@pytest.mark.parametrize("ending", ["", " | cat"], ids=["direct", "shell"])
+@pytest.mark.parametrize(
+    ("item", "parts"),
+    [
+        ("a.txt", "a|a.txt|.|a"),
+        ("d/a.tar.gz", "d/a.tar|a.tar.gz|d|a.tar"),
+        ("d.e/a", "d.e/a|a|d.e|a"),
+        ("/a.b", "/a|a.b|/|a"),
+        ("a/b/", "a/b/||a|"),
+        ("/", "/||/|"),
+        ("d/.rc", "d/|.rc|d|"),
+        ("a b/$(id) {/}.e", "a b/$(id) {/}|}.e|a b/$(id) {|}"),
+    ],
+)
+def test_the_parts_of_a_path(item, parts, ending):
+    text = "printf '%s|%s|%s|%s' {.} '{/}' \"{//}\" {/.}" + ending
+    assert parse_command(text, "{}", parts=True)(item)[0].decode() == parts
+
+
+def test_the_parts_of_a_path_are_text_unless_asked_for():
+    assert run("echo {.} {/}", "d/a.b")[0] == b"{.} {/} d/a.b\n"
+    assert parse_command("echo @ {} {/}", "@", parts=True)("d/a")[0] == b"d/a {} a\n"
+
+
+def test_arithmetic_on_a_part_asks_only_that_part_to_be_a_number():
+    command = parse_command("echo $(( {/.} + 1 )) {}; [[ {/.} -gt 1 ]]", "{}", parts=True)
+    assert command("d/41.txt")[0] == b"42 d/41.txt\n"
+    with pytest.raises(ValueError, match="no whole number"):
+        command("1/a.1")
+    assert command.shown("a\nb").startswith("# 'a\\nb' fails")
+
+
+@pytest.mark.parametrize("text", [*BRACKETING, "x=; printf '<%s>' \"$x{}\"", "printf '<%s>' {}>&1"])
+def test_the_command_that_is_shown_does_the_same(here, text):
+    items = [*HOSTILE, "plain.txt", "2"]
+    script = "\n".join(map(parse_command(text, "{}").shown, items))
+    printed = subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout
+    assert printed == "".join(f"<{item}>" for item in items)
+    assert list(here.iterdir()) == []
 
 
 def test_a_script_needs_no_interpreter_line(here):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from drmaapool.options import load_options
+from drmaapool.config.options import load_options
+from drmaapool.pool.record.runs import recent_runs
 from tests.cli.running import drmaapool, flags
 from tests.routes import LOCAL, SGE, SLURM, on
 from tests.systems import command
@@ -37,6 +38,7 @@ def program(path, text):
 
 def test_it_passes_on_each_batch_system(here, route, monkeypatch):
     monkeypatch.setenv("DRMAAPOOL_WALLTIME", "5min")
+    records = recent_runs()
     report = examine(route, "--prologue=echo hello", "--env=TOKEN=secret")
     assert [step for step in report["steps"] if not step["ok"]] == []
     assert report["backend"]["name"] == route.backend
@@ -49,6 +51,7 @@ def test_it_passes_on_each_batch_system(here, route, monkeypatch):
         assert report["route"]["via"] == route.via
     if route.via == "drmaa":
         assert report["route"]["libraries"][-1]["usable"]
+    assert {run.name for run in recent_runs()} <= {run.name for run in records}
     assert route.live([report["steps"][1]["detail"].removeprefix("job ")]) == []
     assert [path.name for path in here.rglob("*")] == ["shared"]
 
@@ -136,3 +139,14 @@ def test_the_printed_profile_gives_the_same_options(here, route, monkeypatch):
     assert route.short_queue in text
     (here / "drmaapool.yaml").write_text(text.replace("      # ", "      "))
     assert load_options({}, for_pool=True).processes == 32
+
+
+@on(SLURM)
+def test_a_batch_system_that_does_not_answer(here, route, monkeypatch):
+    (here / "bin").mkdir()
+    outage = "Batch job submission failed: Unable to contact slurm controller (connect failure)"
+    program(here / "bin/sbatch", f"echo 'sbatch: error: {outage}' >&2; exit 1")
+    monkeypatch.setenv("PATH", str(here / "bin"), prepend=os.pathsep)
+    step = failure(route, "--via=commands", "--timeout=5")
+    assert step["name"] == "accepted"
+    assert "own commands work on this host" in step["fix"]

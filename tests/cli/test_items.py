@@ -20,7 +20,6 @@ SAVED = {
     "trailing blanks": TEXT.replace("\n", " \t\xa0\n").encode(),
     "ctrl-z": WINDOWS.encode() + b"\x1a",
     "joined files": b"".join(f"{item}\n".encode("utf-8-sig") for item in ITEMS),
-    **{name: WINDOWS.encode(name) for name in ("utf-16-le", "utf-16-be")},
     **{
         f"marked {name}": f"\ufeff{WINDOWS}".encode(name)
         for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
@@ -62,6 +61,8 @@ def test_an_odd_name_of_a_real_file_is_kept(here):
         ("a\ncafé\n".encode("cp1252"), "list, line 2.*not UTF-8"),
         (b"./a.dat\0./b.dat\0", "--null"),
         (b"a\0b\0c\0", "--null"),
+        (TEXT.encode("utf-16-le"), "byte-order mark.*save it as UTF-8"),
+        (TEXT.encode("utf-16-be"), "byte-order mark.*save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "damaged UTF-16"),
     ],
 )

@@ -17,15 +17,15 @@ from tests.systems import wait_until
 # A pool without dask, whose jobs wait for ever: held, or else in their prologue.
 DRIVER = """
 import json, sys, time
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.options import load_options
+from drmaapool.jobs.manager import JobManager
+from drmaapool.jobs.scaling import Goal, Need
+from drmaapool.config.options import load_options
 
-fleet = Fleet(load_options(json.loads(sys.argv[1]), for_pool=True), "pool")
-with fleet.changing() as ledger:
-    ledger.want(fleet.shape, 2, 2)
-while len(fleet.jobs()) < 2:
+manager = JobManager(load_options(json.loads(sys.argv[1]), for_pool=True), "pool")
+manager.scale(Goal({manager.shape: Need(2, 0, 2)}, 2, 0, 0), {})
+while len(manager.jobs()) < 2:
     time.sleep(0.05)
-print(fleet.folder.path, flush=True)
+print(manager.folder.path, flush=True)
 time.sleep(600)
 """
 

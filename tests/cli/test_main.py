@@ -1,11 +1,13 @@
 """What all commands share: help, flags and how errors read."""
 
+import re
+
 import pytest
 
 from drmaapool import __version__
 from drmaapool.cli import build_parser, main
 from drmaapool.cli.flags import flag, options_from
-from drmaapool.options import SPECS, load_options
+from drmaapool.config.options import SPECS, load_options
 from tests.cli.running import drmaapool
 from tests.scripts import run_script
 
@@ -31,7 +33,7 @@ def test_every_option_is_a_flag(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     text = capsys.readouterr().out
-    assert [name for name in SPECS if flag(name) not in text] == []
+    assert [name for name in SPECS if not re.search(rf"{flag(name)}\b", text)] == ["output"]
 
 
 def test_flags_become_options():

@@ -1,5 +1,6 @@
 """``drmaapool map`` from end to end."""
 
+import os
 import signal
 
 import psutil
@@ -59,11 +60,56 @@ def test_a_checkpoint_leaves_only_the_failures_to_run(here):
     assert drmaapool(*MAP, "--checkpoint=done", "echo other", "a").stdout == "other a\n"
 
 
+def test_a_rerun_and_a_dry_run_follow_the_files(here):
+    command = "cp {} {.}.out && echo {/.} >> ran"
+    plain = [*MAP, "--path-placeholders", "--checkpoint=done", command, "a.in", "b.in", "c.in"]
+    words = [*plain, "--inputs={}", "--outputs", "{.}.out"]
+    for name in "abc":
+        (here / f"{name}.in").write_text(name)
+    assert drmaapool(*words, "--dry-run").stdout.count("cp ") == 3
+    assert len(list(here.iterdir())) == 3
+    assert drmaapool(*words).stderr == ""
+
+    (here / "a.in").write_text("edited")
+    os.utime(here / "a.in", (2**32, 2**32))
+    (here / "c.out").unlink()
+    assert "older than a.in" in drmaapool(*plain, "--dry-run").stderr
+    dry = drmaapool(*words, "--dry-run")
+    assert dry.stdout == "cp a.in a.out && echo a >> ran\ncp c.in c.out && echo c >> ran\n"
+    assert (dry.returncode, dry.stderr) == (0, "drmaapool: 2 of 3 items would run\n")
+    assert drmaapool(*words).returncode == 0
+    assert (here / "ran").read_text().split() == ["a", "b", "c", "a", "c"]
+    assert (here / "a.out").read_text() == "edited"
+    # Without the flag, the same text is another command.
+    other = drmaapool(*MAP, "--checkpoint=done", "--dry-run", command, "b.in")
+    assert other.stdout == "cp b.in {.}.out && echo {/.} >> ran\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--inputs={}"], "Add --checkpoint"),
+        (["--checkpoint=done", "--outputs={.}.gz"], "needs --path-placeholders"),
+        (["--checkpoint=done", "--inputs="], "needs a path"),
+    ],
+)
+def test_files_that_cannot_be_followed_are_refused(here, words, message):
+    result = drmaapool(*MAP, *words, "touch", "a")
+    assert (result.returncode, message in result.stderr) == (2, True)
+    assert list(here.iterdir()) == []
+
+
 @on(SGE)
 def test_a_jvm_that_cannot_reserve_its_memory_is_explained(here, route):
     result = drmaapool("map", *flags(route), "--memory=1GB", "java -Xmx2g", "--", "-version")
     assert result.returncode == 1
     assert "address space" in result.stderr.partition("1 of 1 items failed")[2]
+
+
+@pytest.mark.parametrize("flag", ["--profile=absent", "--backend=absent"])
+def test_a_dry_run_finds_a_wrong_setting(here, flag):
+    result = drmaapool(*MAP, "--dry-run", flag, "touch", "a")
+    assert (result.returncode, result.stdout, "absent" in result.stderr) == (2, "", True)
 
 
 def test_no_items_need_no_job(here):
@@ -100,3 +146,27 @@ def test_output_that_cannot_be_written_is_an_error(here):
         said = process.communicate(timeout=150)[1]
     assert said == "drmaapool: Cannot write the output: No space left on device.\n"
     assert process.returncode == 1
+
+
+@pytest.mark.parametrize("ending", ["", "; exit 1"], ids=["succeeding", "failing"])
+def test_large_outputs_take_bounded_memory(here, ending):
+    items = list(map(str, range(400)))
+    words = [*COMMAND, *MAP, f": {{}}; head -c 2000000 /dev/zero{ending}", *items]
+    with running(*words) as process:
+        driver, peak = psutil.Process(process.pid), 0
+        for _ in items:
+            peak = max(peak, driver.memory_info().rss)
+            assert len(process.stdout.buffer.read(2_000_000)) == 2_000_000
+        assert process.wait(60) == bool(ending)
+    assert peak < 550 * 1024**2
+
+
+def test_max_failures_stops_the_run_and_prints_what_had_arrived(here):
+    command = "case {} in slow) sleep 600;; bad*) echo no {} >&2; exit 3;; *) echo {};; esac"
+    words = ["--processes=2", "--workers-per-job=2", "--max-failures=2", command]
+    result = drmaapool(*MAP, *words, "slow", "good", "bad1", "bad2", "slow")
+    assert (result.returncode, result.stdout) == (1, "good\n")
+    assert result.stderr.splitlines() == [
+        *("no bad1", "no bad2", "drmaapool: 2 of 5 items failed", "  exit status 3: bad1 bad2"),
+        "Stopped by --max-failures, with 2 items unfinished.",
+    ]

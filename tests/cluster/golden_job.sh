@@ -1,7 +1,9 @@
 #!/bin/bash
+export SLURM_DRMAAPOOL_JOB=$SLURM_JOB_ID
 drmaapool_folder=/home/user/.drmaapool/pool
-drmaapool_job="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"
-[ -d "$drmaapool_folder" ] || exit 1  # The driver has gone.
+drmaapool_job="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}${SLURM_DRMAAPOOL_ELSEWHERE:+@$SLURM_CLUSTER_NAME}"
+# If the driver has gone, so has its folder, and another user may have taken the name.
+[ -O "$drmaapool_folder" ] && [ ! -L "$drmaapool_folder" ] || exit 1
 drmaapool_record="$drmaapool_folder/records/$drmaapool_job"
 umask 027
 echo "${SLURMD_NODENAME:-$HOSTNAME}" > "$drmaapool_record"

@@ -1,5 +1,6 @@
 """Who can reach a cluster: other processes of its owner, a browser, and nobody else."""
 
+import asyncio
 import contextlib
 import importlib.util
 import json
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from distributed.comm import get_address_host_port
 
 import drmaapool
 from tests.browser import CHROMIUM_FLAGS
@@ -164,10 +166,17 @@ def test_the_dashboard_can_be_off_or_under_a_prefix(here):
     need(importlib.util.find_spec("bokeh"), "bokeh")
     with drmaapool.Cluster(backend="local", scheduler_options={"dashboard": False}) as cluster:
         assert cluster.dashboard_link == ""
-    options = {"dashboard_address": ":0", "http_prefix": "/mine"}
-    with drmaapool.Cluster(backend="local", scheduler_options=options) as cluster:
-        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/mine/status", cluster.dashboard_link)
-        assert status_of(cluster.dashboard_link) == 200
+    # In a process of its own: bokeh keeps global state, which two dashboards' threads race for.
+    script = """
+        import drmaapool
+        from tests.cluster.test_access import status_of
+
+        options = {"dashboard_address": ":0", "http_prefix": "/mine"}
+        with drmaapool.Cluster(backend="local", scheduler_options=options) as cluster:
+            print(status_of(cluster.dashboard_link), cluster.dashboard_link)
+    """
+    shown = run_script(here, script).stdout
+    assert re.fullmatch(r"200 http://127\.0\.0\.1:\d+/mine/status\n", shown)
 
 
 def test_the_dashboard_shows_the_worker_in_a_browser(cluster):
@@ -192,3 +201,22 @@ def test_the_dashboard_shows_the_worker_in_a_browser(cluster):
     with ThreadPoolExecutor(1) as thread:
         title = thread.submit(visit, cluster.dashboard_link, cluster.jobs()[0].id).result()
     assert title == "Dask: Status"
+
+
+def test_a_handshake_that_is_cut_off_while_the_scheduler_closes_is_no_error(here, caplog):
+    with drmaapool.Cluster(backend="local") as cluster:
+        address = get_address_host_port(cluster.scheduler_address)
+        with socket.create_connection(address) as caller, cluster.get_client():
+
+            async def stop_listening():
+                (listener,) = cluster.scheduler.listeners
+                listener.stop()
+
+            # The client connected later, so the caller has been accepted.
+            cluster.sync(stop_listening)
+            caller.shutdown(socket.SHUT_WR)
+            while caller.recv(1024):
+                pass
+            for _ in range(3):
+                cluster.sync(asyncio.sleep, 0)
+    assert "non-started TCPListener" not in caplog.text

@@ -9,8 +9,8 @@ import dask
 import pytest
 
 import drmaapool
-from drmaapool.options import SPECS, load_options
-from drmaapool.spelling import other_tools_advice
+from drmaapool.config.options import SPECS, load_options
+from drmaapool.config.other_tools import other_tools_advice
 from tests.cluster.clusters import connected
 from tests.systems import wait_until
 

@@ -89,16 +89,21 @@ def test_a_place_in_the_queue_outlasts_a_lull(route, here):
 
 @pytest.mark.compat
 def test_adapting_keeps_data_and_returns_to_zero(here):
-    with connected(backend="local", idle_timeout=1) as (cluster, client):
+    with connected(backend="local", idle_timeout="1h") as (cluster, client):
         futures = client.map(gated, [here] * 2, "ab")
         cluster.adapt(maximum=2)
         cluster.wait_for_workers(2)
         (here / "open").touch()
+        client.gather(futures)
+        # Not sooner. Once a worker connects, dask's estimate dips to one until the tasks have run
+        # for a while. A short lull would cancel a job that is slower to start, and then replace it.
+        cluster.adapt(wait_count=1)
         wait_until(lambda: len(alive(cluster)) == 1)
         assert client.gather(futures) == ["a", "b"]
         assert [(here / f"began-{name}").read_text() for name in "ab"] == ["x", "x"]
         del futures
         wait_until(lambda: not alive(cluster))
+        assert submissions(cluster) == 1
 
 
 @pytest.mark.compat
@@ -178,6 +183,6 @@ def test_workers_and_jobs_that_go_are_replaced(here):
 
         # A stopped worker keeps its connections open, as one on a dead node does.
         os.kill(second, signal.SIGSTOP)
-        cluster._hub.hang_up(job, "fell silent")
+        cluster._manager.job_lost(job, "silence", "fell silent")
         assert client.submit(drmaapool.job_info).result().job_id != job
         wait_until(lambda: not LOCAL.live([job]))

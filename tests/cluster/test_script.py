@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drmaapool.backends import choose_backend
-from drmaapool.cluster.script import job_script
+from drmaapool.jobs.script import job_script
 
 GOLDEN = Path(__file__).with_name("golden_job.sh")
 

@@ -12,7 +12,7 @@ from tests.systems import wait_until
 
 def set_clock(cluster, job, *, left, life=1000):
     """`local` has no walltime, so give a job one, with so many seconds of it left."""
-    with cluster._fleet.changing() as ledger:
+    with cluster._manager._changing() as ledger:
         entry = ledger.jobs[job]
         entry.limit, entry.limit_known = life, True
         entry.started = time.monotonic() + left + entry.margin - life
@@ -51,7 +51,9 @@ def test_data_that_nobody_could_take_is_reported(here, caplog):
         (here / "stall").touch()
         set_clock(cluster, ids(cluster)[0], left=1)
         wait_until(lambda: future.status == "lost")
-        assert "reached its walltime before another could take over 1 of" in caplog.text
+        wait_until(
+            lambda: "reached its walltime before another could take over 1 of" in caplog.text
+        )
 
 
 def test_a_task_that_fits_in_no_job_is_an_error_and_not_a_loop(here, caplog):
@@ -67,11 +69,11 @@ def test_a_task_that_fits_in_no_job_is_an_error_and_not_a_loop(here, caplog):
         set_clock(cluster, ids(cluster)[0], left=0, life=5)
         with pytest.raises(KilledWorker):
             future.result()
-        assert "Task 'endless' had not finished" in caplog.text
+        wait_until(lambda: "Task 'endless' had not finished" in caplog.text)
 
 
 def test_a_walltime_that_leaves_no_time_to_work_is_an_error(here, monkeypatch):
-    monkeypatch.setattr("drmaapool.cluster.job.Entry.time_left", lambda entry, now: 0.0)
+    monkeypatch.setattr("drmaapool.jobs.job.Entry.time_left", lambda entry, now: 0.0)
     with connected(1, backend="local") as (_, client):
         future = client.submit(gated, here, "a")
         with pytest.raises(drmaapool.WorkerStartError, match="Raise `walltime`"):

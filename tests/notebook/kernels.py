@@ -14,17 +14,32 @@ class Kernel:
         """Send a cell, and return what `finish` takes."""
         return self._client.execute(textwrap.dedent(code), stop_on_error=False)
 
-    def finish(self, request):
-        """Wait for a cell's end, and return its outputs' contents."""
-        outputs = []
+    def click(self, model_id):
+        content = {"comm_id": model_id, "data": {"method": "custom", "content": {"event": "click"}}}
+        self._client.shell_channel.send(self._client.session.msg("comm_msg", content))
+
+    def messages_until_end(self, request):
+        """Yield each message of any cell, after that cell's request, until this cell ends."""
         while True:
             message = self._client.get_iopub_msg(timeout=120)
-            if message["parent_header"].get("msg_id") != request:
-                continue
-            if message["content"].get("execution_state") == "idle":
-                return outputs
-            if message["msg_type"] in ("stream", "display_data", "execute_result", "error"):
-                outputs.append(message["content"])
+            cell = message["parent_header"].get("msg_id")
+            if cell == request and message["content"].get("execution_state") == "idle":
+                return
+            yield cell, message
+
+    def finish(self, request):
+        """Wait for a cell's end, and return its outputs' contents."""
+        kinds = ("stream", "display_data", "execute_result", "error")
+        return [
+            message["content"]
+            for cell, message in self.messages_until_end(request)
+            if cell == request and message["msg_type"] in kinds
+        ]
+
+    def answer(self, text):
+        """Wait for a prompt, and type a line."""
+        self._client.get_stdin_msg(timeout=120)
+        self._client.input(text)
 
     def run(self, code):
         outputs = self.finish(self.start(code))

@@ -1,4 +1,4 @@
-"""JupyterLab on loopback, and Chromium to drive it."""
+"""JupyterLab and Notebook 7 on loopback, and Chromium to drive them."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from tests.systems import wait_until
 
 _PATIENCE_MS = 90_000
 _SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+_PAGES = {"jupyterlab": "lab/tree", "notebook": "notebooks"}
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -23,22 +24,48 @@ _SETTINGS = {
 
 
 class Lab:
-    """One open notebook."""
+    """One open notebook, whose cells have names."""
 
-    def __init__(self, page):
+    def __init__(self, page, names):
         self.page = page
+        self._names = list(names)
+
+    def wait_until_ready(self):
+        self.page.wait_for_function(f"{_SESSION}?.session?.kernel?.connectionStatus == 'connected'")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def wait_for_kernel(self, status):
+        self.page.wait_for_function(f"{_SESSION}?.session?.kernel?.status == '{status}'")
+
+    def save_and_reload(self):
+        self.page.evaluate("async () => { await jupyterapp.shell.currentWidget.context.save() }")
+        self.page.reload()
+        self.wait_until_ready()
 
     def command(self, name, **arguments):
         """Start one of JupyterLab's commands, without waiting for its end."""
         self.page.evaluate("([n, a]) => { jupyterapp.commands.execute(n, a) }", [name, arguments])
 
-    def run(self, index):
+    def run(self, name):
         """Start a cell, and return its output area."""
+        index = self._names.index(name)
         self.page.evaluate(
             "i => { jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
         )
         self.command("notebook:run-cell")
-        return self.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea")
+        return self.output(name)
+
+    def output(self, name):
+        cell = self.page.locator(".jp-Notebook .jp-Cell").nth(self._names.index(name))
+        return cell.locator(".jp-OutputArea")
+
+    @contextlib.contextmanager
+    def narrow(self):
+        size = self.page.viewport_size
+        self.command("application:toggle-left-area")
+        self.page.set_viewport_size({**size, "width": 520})
+        yield
+        self.page.set_viewport_size(size)
 
     def restart_kernel(self):
         self.page.evaluate(f"async () => {{ await {_SESSION}.restartKernel() }}")
@@ -59,41 +86,55 @@ class Lab:
 
 
 @contextlib.contextmanager
-def open_notebook(folder, cells):
-    import nbformat
+def chromium():
     from playwright.sync_api import expect, sync_playwright
 
-    chromium = shutil.which("chromium")
-    if chromium is None:
+    program = shutil.which("chromium")
+    if program is None:
         (pytest.fail if os.environ.get("DRMAAPOOL_TEST_REQUIRE") else pytest.skip)("no chromium")
-    book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(book, folder / "test.ipynb")
     expect.set_options(timeout=_PATIENCE_MS)
-    with _server(folder) as (url, token), sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1200, "height": 1600}, device_scale_factor=2)
-        page.set_default_timeout(_PATIENCE_MS)
-        page.goto(f"{url}lab/tree/test.ipynb?token={token}")
-        page.wait_for_function(f"{_SESSION}?.session?.kernel?.status == 'idle'")
-        page.wait_for_selector("#jupyterlab-splash", state="detached")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
+
+
+@contextlib.contextmanager
+def open_notebook(browser, folder, cells, *, app, base_url):
+    """``app`` is ``jupyterlab`` or ``notebook``."""
+    import nbformat
+
+    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells.values())))
+    book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(book, folder / f"{app}.ipynb")
+    scale = 2 if os.environ.get("DRMAAPOOL_TEST_SHOTS") else 1
+    options = {"viewport": {"width": 1200, "height": 1600}, "device_scale_factor": scale}
+    with _server(folder, app, base_url) as (url, token), browser.new_context(**options) as context:
+        context.set_default_timeout(_PATIENCE_MS)
+        page = context.new_page()
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(f"{url}{_PAGES[app]}/{app}.ipynb?token={token}")
+        lab = Lab(page, cells)
+        lab.wait_for_kernel("idle")
+        lab.wait_until_ready()
         try:
-            yield Lab(page)
+            yield lab
         except Exception:
             page.screenshot(path=folder / "failure.png")
             raise
 
 
 @contextlib.contextmanager
-def _server(folder):
+def _server(folder, app, base_url):
     for name, values in _SETTINGS.items():
         path = Path(os.environ["JUPYTER_CONFIG_DIR"], "lab/user-settings/@jupyterlab", name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".jupyterlab-settings").write_text(json.dumps(values))
     token = secrets.token_hex()
     words = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
-        *("--ip=127.0.0.1", "--port=0", "--log-level=WARN", "--expose-app-in-browser"),
+        *(sys.executable, "-m", app, "--no-browser", "--allow-root"),
+        f"--ServerApp.base_url={base_url}",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
+        *("--ip=127.0.0.1", "--port=0", "--log-level=WARN"),
+        "--LabApp.expose_app_in_browser=True",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.news_url=None",
         "--LabApp.extension_manager=readonly",
@@ -112,7 +153,7 @@ def _server(folder):
 
 
 def _url(server):
-    assert server.poll() is None, "JupyterLab ended"
+    assert server.poll() is None, "Jupyter ended"
     with contextlib.suppress(OSError, ValueError):
         record = Path(os.environ["JUPYTER_RUNTIME_DIR"], f"jpserver-{server.pid}.json")
         return json.loads(record.read_text())["url"]

@@ -33,6 +33,10 @@ def test_a_batch_system_that_is_not_there_has_no_queues(monkeypatch):
     assert choices.queues("slurm") == []
 
 
+def test_outside_a_notebook_the_form_says_where_it_works(here):
+    assert "needs a notebook" in repr(notebook.form(backend="local"))
+
+
 def test_a_misspelt_option_is_refused_at_once():
     with pytest.raises(drmaapool.ConfigError, match="`memory`"):
         notebook.form(memroy="4GB")

@@ -8,7 +8,7 @@ import pytest
 
 import drmaapool
 from drmaapool import Resources, notebook
-from drmaapool.cluster.job import Job
+from drmaapool.jobs.job import Job
 from drmaapool.pool.report import Escalation, ItemFailure, Report, ResourceUse, Stretch
 from drmaapool.units import Size
 from tests.notebook.pages import MARKUP, Page
@@ -106,22 +106,22 @@ def test_an_executor_and_its_cluster_show_the_same_work(here):
     with drmaapool.Executor(1, backend="local") as executor:
         assert executor.submit(abs, -1).result() == 1
         for shown in (executor, executor.cluster):
-            text = Page(notebook.html(shown)).text
+            text = Page(shown._repr_html_()).text
             assert "1 worker" in text
             assert "1 running" in text
-        links = [a["href"] for a in Page(notebook.html(executor)).attributes if "href" in a]
+        links = [a["href"] for a in Page(executor._repr_html_()).attributes if "href" in a]
         assert links == [executor.cluster.dashboard_link]
-        wait_until(lambda: "1 item done" in Page(notebook.html(executor)).text)
-    assert "closed" in Page(notebook.html(executor)).text
+        wait_until(lambda: "abs 1 of 1 done" in Page(executor._repr_html_()).text)
+    assert "closed" in Page(executor._repr_html_()).text
 
 
 def test_an_asynchronous_cluster_shows_before_and_after_its_start(here):
     async def main():
         cluster = drmaapool.Cluster(backend="local", asynchronous=True)
-        assert "has not started" in Page(notebook.html(cluster)).text
+        assert "has not started" in Page(cluster._repr_html_()).text
         async with cluster:
             cluster.adapt(maximum=5)
-            assert "0 workers · adapts from 0 to 5" in Page(notebook.html(cluster)).text
+            assert "0 workers · adapts from 0 to 5" in Page(cluster._repr_html_()).text
 
     asyncio.run(main())
 
@@ -131,8 +131,8 @@ def test_a_failed_job_shows_its_log_and_the_error(here):
     with drmaapool.Cluster(1, backend="local", prologue=prologue) as cluster:
         with pytest.raises(drmaapool.WorkerStartError):
             cluster.wait_for_workers(1)
-        assert "ended before their worker connected" in Page(notebook.html(cluster)).text
-    page = Page(notebook.html(cluster))
+        assert "ended before their worker connected" in Page(cluster._repr_html_()).text
+    page = Page(cluster._repr_html_())
     assert "3 failed exited with status 3" in page.text
     assert f"Log of failed job {cluster.jobs()[-1].id}{MARKUP}" in page.text
     assert "img" not in page.tags
@@ -142,5 +142,5 @@ def test_a_failed_job_shows_its_log_and_the_error(here):
 def test_waiting_jobs_show_the_queue_s_reason(here, route):
     with drmaapool.Pool(2, native=route.hold, **route.options) as pool:
         pool.map_async(abs, [1, 2])
-        wait_until(lambda: "2 pending JobHeldUser" in Page(notebook.html(pool)).text)
-        assert "abs 0 of 2" in Page(notebook.html(pool)).text
+        wait_until(lambda: "2 pending JobHeldUser" in Page(pool._repr_html_()).text)
+        assert "abs 0 of 2" in Page(pool._repr_html_()).text

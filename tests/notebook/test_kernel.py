@@ -8,6 +8,7 @@ import pytest
 from tests.notebook.kernels import kernel
 from tests.notebook.pages import Page
 from tests.routes import LOCAL, SGE, SLURM, on
+from tests.scripts import run_script
 from tests.systems import wait_until
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -26,7 +27,7 @@ PRELUDE = """
 
 
 def shown(outputs):
-    (output,) = outputs
+    (output,) = (output for output in outputs if "data" in output)
     return output["data"]
 
 
@@ -41,7 +42,7 @@ def test_the_example_runs(jupyter, monkeypatch):
     printed = "".join(output.get("text", "") for output in outputs)
     first, second = map(int, re.findall(r"(\d+) of 40 periods", printed))
     assert first < second == 40
-    assert WIDGET in outputs[0]["data"]
+    assert WIDGET in outputs[1]["data"]
     report = Page(outputs[-1]["data"]["text/html"])
     assert "80 items done" in report.text
     assert "svg" in report.tags
@@ -142,11 +143,12 @@ def test_a_panel_lets_its_pool_go_and_then_stops(jupyter):
     with kernel() as k:
         k.run(PRELUDE)
         k.run("import gc, weakref; pool = drmaapool.Pool(1, backend='local')")
-        first = shown(k.run("display(pool)"))
-        assert set(first) == {WIDGET, "text/html", "text/plain"}
+        picture, widget = (output["data"] for output in k.run("display(pool)"))
+        assert "A still picture" in Page(picture["text/html"]).text
+        assert WIDGET in widget
         assert k.value("'drmaapool.cluster.scheduler' in __import__('sys').modules") is False
         ids = k.value("pool.map(job_id, [0], progress=False)")
-        assert shown(k.run("display(pool.cluster)"))[WIDGET] == first[WIDGET]
+        k.run("display(pool.cluster)")
         assert k.value(threads) == 1
 
         k.run("gone = weakref.ref(pool); del pool; gc.collect();")
@@ -159,13 +161,86 @@ def test_a_panel_lets_its_pool_go_and_then_stops(jupyter):
         assert "closed" in Page(closed["text/html"]).text
 
 
-def test_without_ipywidgets_there_is_plain_html(jupyter):
+def test_a_click_acts_while_a_cell_runs_and_fires_none_of_ipython_s_events(jupyter):
+    """This fails when a private name of ipykernel changes, on which the buttons only go off."""
+    with kernel() as k:
+        k.run(PRELUDE)
+        k.run("pool = drmaapool.Pool(2, backend='local', prologue='sleep 600')\npool")
+        k.run("from drmaapool.notebook.panel import panel_of")
+        button = k.value("panel_of(pool._status_source())._buttons[0].model_id")
+        request = k.start("""
+            events = []
+            get_ipython().events.register("pre_execute", lambda: events.append("fired"))
+            pathlib.Path("busy").touch()
+            while not pool.status().min_workers:
+                time.sleep(0.05)
+            print(events)
+        """)
+        wait_until((jupyter / "busy").exists)
+        k.click(button)
+        assert "".join(output["text"] for output in k.finish(request)) == "[]\n"
+
+
+def test_a_click_that_had_to_wait_for_a_cell_does_nothing(jupyter):
+    with kernel() as k:
+        k.run(PRELUDE)
+        k.run("""
+            from drmaapool.notebook.panel import panel_of
+
+            # The pool finds no such thread, as in ipykernel 6.
+            own = get_ipython().kernel
+            thread, own.shell_channel_thread = getattr(own, "shell_channel_thread", None), None
+            pool = drmaapool.Pool(2, backend="local")
+            own.shell_channel_thread = thread
+            display(pool)
+            panel = panel_of(pool._status_source())
+            scale = panel._buttons[0]
+        """)
+        button = k.value("scale.model_id")
+        request = k.start("""
+            while not scale.disabled:
+                time.sleep(0.05)
+            stall("busy")
+        """)
+        wait_until((jupyter / "busy").exists)
+        k.click(button)
+        k.manager.interrupt_kernel()
+        k.finish(request)
+        assert "Scale was pressed while a cell ran" in k.value("panel._notice.value")
+        assert k.value("pool.status().min_workers") == 0
+
+        k.run("scale.observe(lambda _: pathlib.Path(f'disabled-{scale.disabled}').touch())")
+        wait_until((jupyter / "disabled-False").exists)
+        k.click(button)
+        wait_until(lambda: k.value("pool.status().min_workers") == 1)
+
+
+def test_without_ipywidgets_there_is_plain_html_and_a_text_bar(jupyter):
     with kernel() as k:
         k.run("import sys; sys.modules['ipywidgets'] = None")
         k.run(PRELUDE)
         k.run("pool = drmaapool.Pool(1, backend='local')")
-        (job,) = k.value("pool.map(job_id, [0], progress=True)")
+        (job,) = k.value("pool.map(job_id, [0], progress=False)")
         data = shown(k.run("pool"))
         assert set(data) == {"text/html", "text/plain"}
         assert "1 running" in Page(data["text/html"]).text
         assert job in Page(data["text/html"]).text
+
+        k.run("from tests.pool.functions import wait_for")
+        first = k.start("result = pool.map_async(wait_for, ['go'], progress=True)")
+        last = k.start("result.get(); pool.terminate()")
+        for cell, message in k.messages_until_end(last):
+            if text := message["content"].get("text"):
+                assert cell == first, text
+                (jupyter / "go").touch()
+
+
+def test_a_pool_works_in_a_kernel_of_another_build(jupyter):
+    script = """
+        import IPython, ipykernel, drmaapool
+
+        IPython.InteractiveShell.instance().kernel = object()
+        with drmaapool.Pool(1, backend="inline") as pool:
+            print(pool.map(abs, [-1]))
+    """
+    assert run_script(jupyter, script).stdout == "[1]\n"

@@ -12,6 +12,12 @@ def pool():
         yield pool
 
 
+@pytest.fixture(scope="module")
+def executor():
+    with drmaapool.Executor(1, backend="local") as executor:
+        yield executor
+
+
 @pytest.fixture
 def impatient():
     """Pools take a job for dead after ten silent seconds."""

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import drmaapool
+from drmaapool.dispatch.spans import History, Span, WaitingItems
 from drmaapool.pool.results import IMapIterator, StreamSink
-from drmaapool.pool.spans import Backlog, History, Span
 from tests.pool import functions as f
 
 _RUNS = st.one_of(
@@ -66,7 +66,7 @@ def test_a_crash_among_them_changes_no_other_result(pool, tmp_path_factory, befo
 
 @given(st.integers(0, 200), st.booleans(), st.randoms(use_true_random=False))
 def test_any_order_of_cutting_returning_and_finishing(count, ordered, random):
-    backlog, flying = Backlog(), []
+    backlog, flying = WaitingItems(), []
     backlog.add(Span(range(count), [f"item {i}" for i in range(count)], History()))
     sink = StreamSink(ordered, lambda: None)
     while backlog or flying:
@@ -83,7 +83,7 @@ def test_any_order_of_cutting_returning_and_finishing(count, ordered, random):
         sink.put(finished.indices, list(finished.items))
         backlog.add(rest.marked(cap=random.choice([None, 1, 3])))
     sink.end(None)
-    results, expected = list(IMapIterator(sink, lambda: None)), [f"item {i}" for i in range(count)]
+    results, expected = list(IMapIterator(sink, sink.discard)), [f"item {i}" for i in range(count)]
     assert results == expected if ordered else sorted(results) == sorted(expected)
 
 

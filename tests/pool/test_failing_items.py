@@ -133,4 +133,4 @@ def test_the_report_names_each_failure_and_what_was_used():
     assert 0 < use.cpu_seconds < 1.1 * use.busy_seconds + 0.2
     assert "item 1 ('')" in repr(report)
     with open(os.path.join(os.path.dirname(job.log), "driver.log")) as log:
-        assert "Item 1 of work failed: ZeroDivisionError" in log.read()
+        assert "Item 1 ('') of work failed: ZeroDivisionError" in log.read()

@@ -1,6 +1,5 @@
 """What users' functions do."""
 
-import importlib
 import logging
 import sys
 
@@ -10,7 +9,6 @@ import pytest
 import drmaapool
 from tests.pool import functions as f
 from tests.scripts import run_script
-from tests.systems import wait_until
 
 
 @pytest.mark.compat
@@ -206,41 +204,3 @@ def test_a_forked_child_that_returns_delivers_nothing(pool):
         return x, child != 0
 
     assert pool.map(fork, range(5)) == [(x, True) for x in range(5)]
-
-
-def test_an_edited_module_is_warned_of(here, monkeypatch, caplog):
-    monkeypatch.syspath_prepend(here)
-    (here / "edited_meanwhile.py").write_text("def version(): return 1\n")
-    import edited_meanwhile
-
-    def call(gate):
-        f.announce_and_wait(gate)
-        return edited_meanwhile.version()
-
-    with drmaapool.Pool(1, maxtasksperchild=1, backend="local") as pool:
-        results = pool.imap(call, [here, here / "go", here])
-        assert next(results) == 1
-        wait_until((here / "go.started").exists)
-        assert "edited" not in caplog.text
-        (here / "edited_meanwhile.py").write_text("def version(): return 222\n")
-        (here / "go").touch()
-        assert list(results) == [1, 222]
-    assert "edited_meanwhile.py was edited after the map of call began" in caplog.text
-
-
-def test_a_module_edited_between_maps_is_warned_of_and_never_stored(here, monkeypatch, caplog):
-    monkeypatch.syspath_prepend(here)
-    (here / "edited_between.py").write_text("def version(_): return 1\n")
-    import edited_between
-
-    with drmaapool.Pool(1, backend="local") as pool:
-        assert pool.map(edited_between.version, [0]) == [1]
-        (here / "edited_between.py").write_text("def version(_): return 222\n")
-        importlib.reload(edited_between)
-        for _ in range(2):
-            pool.map(edited_between.version, [0])
-        assert caplog.text.count("edited_between.py was edited since") == 1
-        with pytest.raises(drmaapool.ConfigError, match="start a new pool"):
-            pool.map(edited_between.version, [0], checkpoint="stored")
-    with drmaapool.Pool(1, backend="local") as pool:
-        assert pool.map(edited_between.version, [0], checkpoint="stored") == [222]

@@ -167,9 +167,9 @@ def test_cancelling_new_calls_loses_no_older_one(here):
         assert older.result(60) == 9
 
 
-def test_small_calls_are_batched(executors):
-    scheduler = executors[0].cluster.scheduler
-    before = scheduler.n_tasks
+def test_small_calls_are_batched(executors, monkeypatch):
+    recorder, batches = executors[0]._engine.recorder, []
+    monkeypatch.setattr(recorder, "batch_ended", lambda batch, _: batches.append(batch.size))
     calls = [executors[0].submit(f.square, n) for n in range(10_000)]
     assert [call.result() for call in calls] == [n * n for n in range(10_000)]
-    assert 0 < scheduler.n_tasks - before < 1000
+    assert 0 < len(batches) < 1000

@@ -14,7 +14,7 @@ import termios
 import time
 
 import drmaapool
-from drmaapool.pool import progress
+from drmaapool.pool import progress, steering
 from tests.pool import functions as f
 from tests.routes import SLURM, on
 from tests.scripts import run_script, write_script
@@ -23,7 +23,7 @@ from tests.systems import wait_until
 
 def test_a_terminal_gets_a_bar_with_rate_time_left_and_jobs(here):
     script = """
-        import drmaapool, time
+        import drmaapool, sys, time
         from tests.pool.functions import wait_for
 
         def analyse(item):
@@ -31,11 +31,12 @@ def test_a_terminal_gets_a_bar_with_rate_time_left_and_jobs(here):
 
         with drmaapool.Pool(1, backend="local") as pool:
             pool.map(analyse, range(5))
+            print("next", file=sys.stderr)
     """
     terminal, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 140, 0, 0))
     shown = b""
-    wanted = rb"analyse: +60%.* 3/5 \[\d+:\d+<\d+:\d+, .*items.*jobs: 1 running, 0 queued\]"
+    wanted = rb"analyse: +60%.* 3/5 \[\d+:\d+, [\d.]+ items/s, \d+ s left, jobs: 1 running, 0 q"
     with subprocess.Popen([sys.executable, write_script(here, script)], stderr=theirs) as driver:
         os.close(theirs)
         try:
@@ -48,7 +49,7 @@ def test_a_terminal_gets_a_bar_with_rate_time_left_and_jobs(here):
                 shown += data
     os.close(terminal)
     assert driver.returncode == 0
-    assert b" 5/5 " in shown
+    assert re.search(rb" 5/5 .*\r\nnext\r\n$", shown)
 
 
 def test_a_pipe_gets_a_bar_only_on_request(here):
@@ -78,7 +79,7 @@ def test_the_logger_gets_a_count_now_and_then(pool, tmp_path, caplog, monkeypatc
     monkeypatch.setattr(progress, "_LOG_EVERY", 0.2)
     caplog.set_level(logging.INFO, "drmaapool")
     result = pool.map_async(f.wait_for, [tmp_path, tmp_path / "go"])
-    wait_until(lambda: "wait_for: 1 of 2 items; jobs: 2 running" in caplog.text)
+    wait_until(lambda: re.search("wait_for: 1 of 2 items.*; jobs: 2 running", caplog.text))
     result.cancel()
 
 
@@ -94,11 +95,30 @@ def test_a_program_that_logs_gets_its_own_lines_and_none_of_dasks_chatter(here):
     assert "distributed" not in shown
 
 
-def test_a_map_that_has_ended_is_no_longer_listed(here, monkeypatch):
-    monkeypatch.setattr(progress, "_FILE_EVERY", 2.0)
+def test_what_other_dask_clusters_log_is_still_shown(here):
+    script = """
+        import asyncio, drmaapool, logging
+        from tests.dask_clusters import local_cluster
 
+        async def beside_a_cluster_on_this_loop():
+            async with drmaapool.Cluster(backend="local", asynchronous=True):
+                logging.getLogger("distributed.core").warning("from the same loop")
+
+        with drmaapool.Pool(1, backend="local") as pool:
+            pool.map(abs, [-1])
+            with local_cluster(0, processes=False, silence_logs=logging.INFO):
+                logging.getLogger("distributed.client").warning("from the script")
+            asyncio.run(beside_a_cluster_on_this_loop())
+    """
+    shown = run_script(here, script).stderr
+    assert "from the script" in shown and "from the same loop" in shown
+    assert shown.count("Scheduler at:") == shown.count("Closing scheduler") == 1
+    assert "tls://" not in shown
+
+
+def test_a_map_that_has_ended_is_no_longer_listed(here):
     def listed():
-        paths = here.glob(f"private/*/{progress.PROGRESS_FILE}")
+        paths = here.glob(f"private/*/{steering.PROGRESS_FILE}")
         return [each["function"] for path in paths for each in json.loads(path.read_text())["maps"]]
 
     with drmaapool.Pool(1, backend="local", shared_dir=here / "private") as pool:

@@ -8,7 +8,7 @@ import pytest
 
 import drmaapool
 from drmaapool import Resources, resources
-from drmaapool.pool.shapes import Shapes
+from drmaapool.sites.shapes import Shapes
 from tests.pool import functions as f
 from tests.routes import SGE, SLURM, on
 from tests.systems import command, wait_until

@@ -1,9 +1,12 @@
 """Maps with ``checkpoint=``."""
 
 import functools
+import gc
 import itertools
+import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -105,3 +108,110 @@ def test_a_running_map_holds_its_checkpoint_and_an_ended_one_lets_go(pool, tmp_p
         start([tmp_path])
     running.cancel()
     assert start([tmp_path]).get() == ["released"]
+
+
+def test_a_running_maps_results_and_failures_can_be_read(pool, tmp_path):
+    def work(item):
+        return f.wait_for(tmp_path / "go") if item == 5 else 1 / item
+
+    checkpoint = drmaapool.Checkpoint(tmp_path / "c")
+    running = pool.map_async(work, [1, 0, 2, 5], 1, errors="return", checkpoint=checkpoint)
+    wait_until(lambda: dict(checkpoint.results()) == {1: 1.0, 2: 0.5})
+    ((item, error),) = wait_until(lambda: list(checkpoint.failures()))
+    assert (item, type(error)) == (0, ZeroDivisionError)
+    assert "1 / item" in str(error.__cause__)
+    (tmp_path / "go").touch()
+    assert running.get()[-1] == dict(checkpoint.results())[5] == "released"
+
+
+def test_the_failure_that_ends_a_map_is_stored(pool, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        pool.map(f.invert, [0], checkpoint=tmp_path / "c")
+    assert list(dict(drmaapool.Checkpoint(tmp_path / "c").failures())) == [0]
+
+
+@pytest.mark.parametrize("harm", [os.unlink, functools.partial(os.truncate, length=0)])
+def test_a_map_writes_its_checkpoint_again_whole(pool, tmp_path, harm):
+    def work(item):
+        return f.wait_for(tmp_path / "go") if item == 3 else item
+
+    checkpoint = drmaapool.Checkpoint(tmp_path / "c")
+    pool.map(work, [0, 1], checkpoint=checkpoint)
+    running = pool.map_async(work, range(4), 1, checkpoint=checkpoint)
+    wait_until(lambda: len(list(checkpoint.results())) == 3)
+    with pytest.warns(RuntimeWarning, match="written again"):
+        harm(checkpoint.path)
+        (tmp_path / "go").touch()
+        results = running.get()
+    assert dict(checkpoint.results()) == dict(enumerate(results))
+
+
+class Collects:
+    """Collects garbage in whichever thread of the driver pickles or unpickles it, once armed."""
+
+    thread = None
+    collected = threading.Event()
+
+    def __reduce__(self):
+        Collects.collect()
+        return Collects.rebuild, ()
+
+    @staticmethod
+    def rebuild():
+        Collects.collect()
+        return Collects()
+
+    @staticmethod
+    def collect():
+        if threading.current_thread().name == Collects.thread:
+            Collects.thread = None
+            gc.collect()
+            Collects.collected.set()
+
+
+def closed_by_a_generator(results):
+    try:
+        yield from results
+    finally:
+        results.close()
+
+
+@pytest.mark.parametrize("wrap", [f.identity, closed_by_a_generator])
+@pytest.mark.parametrize("thread", ["checkpoints", "dispatch", "input", "writing", "main"])
+def test_the_garbage_collector_may_free_an_iterator_in_any_thread(
+    pool, tmp_path, monkeypatch, thread, wrap
+):
+    def items():
+        for number in itertools.count():
+            if number == 2:
+                f.wait_for(tmp_path / "go")
+            yield number, Collects()
+
+    def write(*arguments, write=os.write):
+        Collects.collect()
+        return write(*arguments)
+
+    def start(items):
+        checkpoint = drmaapool.Checkpoint(tmp_path / "c", key=lambda item: item[0])
+        return pool.imap(f.identity, items, checkpoint=checkpoint)
+
+    if thread == "writing":  # In the middle of a record, with the checkpoint's own lock held.
+        thread = "checkpoints"
+        monkeypatch.setattr(Collects, "__reduce__", lambda self: (int, ()))
+        monkeypatch.setattr(os, "write", write)
+    Collects.collected.clear()
+    gc.disable()
+    try:
+        cycle = [wrap(start(items()))]
+        cycle.append(cycle)
+        assert next(cycle[0])[0] == 0
+        del cycle
+        Collects.thread = "MainThread" if thread == "main" else f"drmaapool-{thread}"
+        Collects.collect()
+        (tmp_path / "go").touch()
+        assert Collects.collected.wait(30)
+    finally:
+        Collects.thread = None
+        gc.enable()
+    assert [number for number, _ in start([(0, None), (-1, None)])] == [0, -1]
+    wait_until(lambda: not any(each.active for each in pool.status().maps))

@@ -1,4 +1,5 @@
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,12 @@ def analyse(path):
 def test_a_pages_samples_run(page, here, monkeypatch):
     monkeypatch.setenv("DRMAAPOOL_BACKEND", "local")
     monkeypatch.setenv("HOME", str(here))
+    # The samples name hosts that are not ours to call, so this `ssh` runs its command here.
+    (here / "bin").mkdir()
+    (here / "bin/ssh").write_text("#!/bin/sh\nexec sh\n")
+    (here / "bin/ssh").chmod(0o700)
+    (here / ".profile").write_text(f"PATH={os.path.dirname(sys.executable)}:$PATH\n")
+    monkeypatch.setenv("PATH", str(here / "bin"), prepend=os.pathsep)
     prelude = "" if page.name == "README.md" else PRELUDE
     assert "Traceback" not in run_script(here, "\n".join([prelude, *samples(page)])).stderr
 

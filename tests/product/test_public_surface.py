@@ -5,16 +5,20 @@ import inspect
 from pathlib import Path
 
 import drmaapool
-from drmaapool import notebook
+from drmaapool import checkpoint, notebook, status
 from drmaapool.cluster.job import Job
 from drmaapool.options import ClusterOptions, PoolOptions
-from drmaapool.pool import executor, front, report, results
+from drmaapool.pool import executor, failed_items, front, report, results
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 
 RETURNED = [
+    *(checkpoint.UnknownItem, checkpoint.StoredFailure),
     *(results.AsyncResult, results.IMapIterator, executor.Future, Job, report.Report),
     *(report.ItemFailure, report.Escalation, report.ResourceUse, report.Stretch),
+    *(report.Run, report.MapReport, report.ErrorGroup, report.SlowItem),
+    *(status.Status, status.MapStatus, status.RunningItems, status.SiteStatus),
+    failed_items.Failure,
 ]
 
 
@@ -47,6 +51,8 @@ def surface():
         value = getattr(drmaapool, name)
         ours = inspect.isfunction(value) or inspect.isfunction(value.__init__)
         yield call(name, value) if ours and name != "Backend" else name
+        if name in ("SubmitError", "WorkerStartError"):
+            yield name  # They were first listed without a signature.
         if inspect.isclass(value):
             yield from members(value)
     for kind in RETURNED:

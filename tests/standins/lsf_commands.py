@@ -25,7 +25,7 @@ class LsfCommands:
             flag = arguments.pop(0)
             if flag == "-R":
                 options[flag].append(arguments.pop(0))
-            elif flag in (*_WITH_VALUE, "-rn", "-r", "-H"):
+            elif flag in (*_WITH_VALUE, "-rn", "-r", "-H", "-x"):
                 options[flag] = arguments.pop(0) if flag in _WITH_VALUE else ""
             else:
                 raise Refusal(f"bsub: illegal option -- {flag[1:]}", 255)
@@ -37,7 +37,7 @@ class LsfCommands:
             "queue": queue,
             "account": options.get("-P"),
             "cpus": int(options.get("-n", 1)),
-            "gpus": int(options.get("-gpu", "num=0").removeprefix("num=")),
+            "gpus": int(options.get("-gpu", "num=0").removeprefix("num=").partition("/")[0]),
             "walltime": (int(hours or 0) * 60 + int(minutes)) * 60 or QUEUES.get(queue),
             "resources": options,
         }

@@ -1,5 +1,6 @@
 """A pool's folder and environment, and a view of its jobs that does not go through drmaapool."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -82,7 +83,7 @@ class Place:
         self.submitters.append(submitter)
         return submitter
 
-    def request(self, body="sleep 600", **fields):
+    def request(self, body="exec sleep 600", **fields):
         script = self.folder / f"job-{uuid.uuid4().hex[:6]}.sh"
         script.write_text(f"#!/bin/bash\nexport TEST_PLACE={self.name}\ncd {self.root}\n{body}\n")
         script.chmod(0o700)
@@ -127,4 +128,6 @@ class Place:
         wait_until(lambda: not self.folder.exists(), timeout=120)
         assert not self.queued()
         assert not self.logs.parent.exists()
-        wait_until(lambda: not self.processes())
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self.processes())
+        assert not [process.cmdline() for process in self.processes()]

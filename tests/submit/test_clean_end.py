@@ -170,6 +170,25 @@ def test_the_helper_is_killed_during_a_submission(place, route, command):
     wait_until(lambda: not place.queued())
 
 
+@pytest.mark.parametrize("kills", [2, 3])
+def test_a_query_is_repeated_for_up_to_three_helpers(place, kills):
+    submitter = place.open("slurm-commands")
+    ids = submitter.submit(place.request())
+    place.wrap("squeue", 'echo asked >> tries; until [ -e go ]; do sleep 0.1; done; real "$@"')
+    with ThreadPoolExecutor(1) as threads:
+        query = threads.submit(submitter.status, ids)
+        try:
+            for count in range(1, kills + 1):
+                wait_until(lambda count=count: len(place.read("tries").split()) == count)
+                kill_helper(place)
+        finally:
+            (place.root / "go").touch()
+        if kills == 3:
+            assert isinstance(query.exception(), Unavailable)
+        else:
+            assert list(query.result()) == ids
+
+
 @pytest.mark.parametrize(
     ("then", "timeouts"), [("echo '<html>'", {}), ("sleep 600", {"command": 8})]
 )

@@ -1,17 +1,12 @@
-"""The doctor's findings as text."""
+"""The doctor's findings as text: a function for a step, and one for each section's lines."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _MARKS = {True: "ok", False: "FAILED", None: "-"}
-
-
-def section(name: str, found: Any) -> str:
-    """One part of the report."""
-    return "\n".join(_SECTIONS[name](found)) + "\n"
 
 
 def step(name: str, ok: bool | None, detail: str, fix: str) -> str:
@@ -24,11 +19,25 @@ def step(name: str, ok: bool | None, detail: str, fix: str) -> str:
     )
 
 
-def _driver(found: Mapping[str, str]) -> list[str]:
+def driver(found: Mapping[str, str]) -> list[str]:
     return ["drmaapool {drmaapool} on {host}, with Python {python} ({executable})".format(**found)]
 
 
-def _batch_systems(systems: Mapping[str, Any]) -> list[str]:
+def differences(found: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = [
+        f"  {each['name']}: {each['there']} there, {each['here']} here"
+        for each in found
+        if each["there"] and each["here"]
+    ]
+    if missing := ", ".join(each["name"] for each in found if not each["there"]):
+        text = f"  missing there: {missing}"
+        lines += textwrap.wrap(text, 100, subsequent_indent="    ", break_on_hyphens=False)
+    if not lines:
+        return ["The site's Python has all of this one's packages, in the same versions"]
+    return ["How the site's Python differs (`drmaapool sync` builds one that matches)", *lines]
+
+
+def batch_systems(systems: Mapping[str, Any]) -> list[str]:
     lines = ["Batch systems"]
     for name, system in systems.items():
         verdict = "found" if system["found"] else "no"
@@ -36,39 +45,30 @@ def _batch_systems(systems: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def _settings(settings: Mapping[str, Any]) -> list[str]:
+def settings(found: Mapping[str, Any]) -> list[str]:
     lines = ["Settings"]
-    for name, setting in settings.items():
+    for name, setting in found.items():
         if setting["source"] != "default" or name == "shared_dir":
             lines.append(f"  {name} = {setting['value']}  ({setting['source']})")
     return [*lines, "  The others have their defaults."]
 
 
-def _backend(backend: Mapping[str, Any]) -> list[str]:
-    lines = [f"Backend: {backend['name']} ({backend['why']})"]
-    return lines + ([f"  queues: {', '.join(backend['queues'])}"] if backend["queues"] else [])
+def backend(found: Mapping[str, Any]) -> list[str]:
+    lines = [f"Backend: {found['name']} ({found['why']})"]
+    return lines + ([f"  queues: {', '.join(found['queues'])}"] if found["queues"] else [])
 
 
-def _route(route: Mapping[str, Any] | None) -> list[str]:
-    if route is None:
+def route(found: Mapping[str, Any] | None) -> list[str]:
+    if found is None:
         return ["Route: unknown, since the batch system does not answer"]
-    if route["via"] == "spawn":
+    if found["via"] == "spawn":
         return ["Route: jobs are started as processes, with no queue and no libdrmaa"]
-    lines = [f"Route: {route['via']}", f"  request: {route['request'] or '(no options)'}"]
-    for library in route["libraries"]:
+    lines = [f"Route: {found['via']}", f"  request: {found['request'] or '(no options)'}"]
+    for library in found["libraries"]:
         verdict = "usable" if library["usable"] else "of no use"
         lines.append(f"  {library['path']} is {verdict}: {library['verdict']}")
-    if route["note"]:
+    if found["note"]:
         # The note goes on to list the libraries, which stand above.
-        why = route["note"].splitlines()[0].removesuffix(" Tried:")
+        why = found["note"].splitlines()[0].removesuffix(" Tried:")
         lines.append(f"  not through DRMAA: {why}")
     return lines
-
-
-_SECTIONS: dict[str, Callable[[Any], list[str]]] = {
-    "driver": _driver,
-    "batch_systems": _batch_systems,
-    "settings": _settings,
-    "backend": _backend,
-    "route": _route,
-}

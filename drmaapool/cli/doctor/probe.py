@@ -1,4 +1,6 @@
-"""Run in a job as ``python probe.py PATH...``: print what that interpreter has, as JSON.
+"""Run in a job as ``python probe.py PATH... -- PATH...``: print what it has, as JSON.
+
+The paths go before and after the interpreter's own import path.
 
 It is copied beside the job script, and must start on any Python 3 that `python` may name.
 """
@@ -26,5 +28,6 @@ def versions() -> "dict[str, str | None]":
 
 
 if __name__ == "__main__":
-    sys.path[:1] = sys.argv[1:]
+    split = sys.argv.index("--")
+    sys.path[:] = [*sys.argv[1:split], *sys.path[1:], *sys.argv[split + 1 :]]
     print(json.dumps({"executable": sys.executable, "versions": versions()}))

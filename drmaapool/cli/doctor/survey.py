@@ -11,11 +11,11 @@ from typing import Any
 from drmaapool.backends import Backend, Unavailable, detect
 from drmaapool.backends.shell import run_command
 from drmaapool.cli.flags import flag
-from drmaapool.cluster.fleet import Fleet
-from drmaapool.options import SPECS, Options
+from drmaapool.config.options import SPECS, Options
+from drmaapool.jobs.manager import JobManager
 from drmaapool.units import Duration, Size, format_duration, format_size
 
-_PATIENCE = 20.0
+_COMMAND_TIMEOUT = 20.0
 
 
 def batch_systems() -> dict[str, dict[str, Any]]:
@@ -29,7 +29,7 @@ def batch_systems() -> dict[str, dict[str, Any]]:
 def settings(options: Options) -> dict[str, dict[str, Any]]:
     found = {}
     for name in SPECS:
-        value = spelt(getattr(options, name))
+        value = as_data(getattr(options, name))
         if name == "env":
             value = sorted(options.env)  # People pass this report on, and values may be secret.
         source = re.sub("^argument", flag(name), options.sources[name])
@@ -46,21 +46,21 @@ def site(options: Options, backend: Backend) -> dict[str, Any]:
         why = "no batch system was found; if this is a cluster, load its module first"
     queues = []
     with contextlib.suppress(Unavailable):
-        queues = backend.queues(functools.partial(run_command, timeout=_PATIENCE))
+        queues = backend.queues(functools.partial(run_command, timeout=_COMMAND_TIMEOUT))
     return {"name": backend.name, "why": why, "queues": queues}
 
 
-def route(fleet: Fleet) -> dict[str, Any] | None:
-    """How a job would be submitted; ``None`` in an outage, which the job will tell of."""
+def route(manager: JobManager) -> dict[str, Any] | None:
+    """How a job would be submitted; ``None`` in an outage, which the trial job reports."""
     try:
-        plan = fleet.plan()
-        libraries = [library._asdict() for library in fleet.submitter.libraries()]
+        plan = manager.plan()
+        libraries = [library._asdict() for library in manager.submitter.libraries()]
     except Unavailable:
         return None
     return {"via": plan.route, "request": plan.text, "note": plan.note, "libraries": libraries}
 
 
-def spelt(value: object) -> Any:
+def as_data(value: object) -> Any:
     """A parsed option as JSON or YAML data that would be read as the same."""
     if isinstance(value, Size):
         return format_size(value)

@@ -9,19 +9,22 @@ import functools
 import os
 import re
 import select
+import shlex
 import shutil
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-SLOT = "\0"
-"""Marks the item's place. No argument can hold this character."""
-
-ITEM_VARIABLE = "drmaapool_item"
+from drmaapool.cli.map.placeholders import SLOT, fill, slots_in, variable_of
+from drmaapool.system.processes import signal_name
 
 # Python ignores these, and a child would inherit that.
 _IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 _QUOTED_BYTES = 1000
+_PLAIN_WORD = re.compile(r"[\w@%+:./-]+")
+# Here even a plain word would join the shell's syntax: a variable, an escape, braces, `2>`.
+_JOINS_SYNTAX = re.compile(rf"([$~]\w*|\\|\{{\S*){SLOT}|{SLOT}\d+[<>=]")
+_NO_NUMBER = "the command does arithmetic on the item, which is no whole number"
 
 
 class CommandFailed(Exception):
@@ -30,13 +33,14 @@ class CommandFailed(Exception):
     def __init__(self, status: int, stdout: bytes, stderr: bytes) -> None:
         super().__init__(status, stdout, stderr)
         self.status, self.stdout, self.stderr = status, stdout, stderr
+        # It is pickled with this, since the driver's system may number signals differently.
+        self._signal = signal_name(-status)
 
     @property
     def ending(self) -> str:
         if self.status > 0:
             return f"exit status {self.status}"
-        names = {-known.value: known.name for known in signal.Signals}
-        return f"killed by {names.get(self.status, f'signal {-self.status}')}"
+        return f"killed by {vars(self).get('_signal') or signal_name(-self.status)}"
 
     def __str__(self) -> str:
         said = self.stdout[-_QUOTED_BYTES:] + self.stderr[-_QUOTED_BYTES:]
@@ -57,25 +61,27 @@ class Command:
 
     Attributes:
         text: The command as it was typed.
+        marked: The same with slots.
         arguments: The program and its arguments, with slots; empty if it takes a shell.
         script: The same for bash.
-        in_variable: Whether the item must be in `ITEM_VARIABLE`.
-        computes: Whether a shell does arithmetic on the item, and so would evaluate it.
+        in_variable: Whether ``arguments`` too need the item in variables.
+        computed: The slots on which a shell does arithmetic, and which it so would evaluate.
     """
 
     text: str
+    marked: str
     arguments: tuple[str, ...]
     script: str
     in_variable: bool
-    computes: bool
+    computed: frozenset[str]
 
     @property
     def __name__(self) -> str:
         return os.path.basename(self.text.split()[0])
 
     def __call__(self, item: str) -> tuple[bytes, bytes]:
-        if self.computes and not re.fullmatch(r"[-+]?[0-9]+", item):
-            raise ValueError("the command does arithmetic on the item, which is no whole number")
+        if not self._can_compute(item):
+            raise ValueError(_NO_NUMBER)
         status, stdout, stderr = self._run(item)
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             raise CommandKilled(status, stdout, stderr)
@@ -83,18 +89,38 @@ class Command:
             raise CommandFailed(status, stdout, stderr)
         return stdout, stderr
 
+    def shown(self, item: str) -> str:
+        """Shell code that does what a call would."""
+        if not self._can_compute(item):
+            return f"# {item!r} fails: {_NO_NUMBER}"
+        variables = self._variables(item)
+        is_plain = all(map(_PLAIN_WORD.fullmatch, variables.values()))
+        if is_plain and not _JOINS_SYNTAX.search(self.marked):
+            return fill(self.marked, item)
+        words = [fill(word, item) for word in self.arguments] or ["bash", "-c", self.script]
+        if self.arguments and not self.in_variable:
+            variables = {}
+        settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+        return " ".join([*settings, shlex.join(words)])
+
+    def _can_compute(self, item: str) -> bool:
+        return all(re.fullmatch(r"[-+]?[0-9]+", fill(slot, item)) for slot in self.computed)
+
+    def _variables(self, item: str) -> dict[str, str]:
+        return {variable_of(slot): fill(slot, item) for slot in sorted(slots_in(self.marked))}
+
     def _run(self, item: str) -> tuple[int, bytes, bytes]:
         if self.arguments:
-            arguments = [word.replace(SLOT, item) for word in self.arguments]
+            arguments = [fill(word, item) for word in self.arguments]
             try:
-                return _capture(arguments, item if self.in_variable else None)
+                return _capture(arguments, self._variables(item) if self.in_variable else {})
             except _CannotSpawn:
-                pass  # bash has builtins, runs a script without "#!", and explains the rest.
-        return _capture(["bash", "-c", self.script], item)
+                pass  # bash has builtins, runs scripts without "#!", and reports other errors.
+        return _capture(["bash", "-c", self.script], self._variables(item))
 
 
 class _CannotSpawn(OSError):
-    pass
+    """The program could not be started directly, so the command is tried through bash."""
 
 
 @functools.cache
@@ -107,10 +133,12 @@ def _program(name: str) -> str:
     return shutil.which(name) or (name if os.sep in name else "")
 
 
-def _capture(arguments: Sequence[str], item: str | None) -> tuple[int, bytes, bytes]:
+def _capture(arguments: Sequence[str], variables: Mapping[str, str]) -> tuple[int, bytes, bytes]:
     environment = _environment()
-    if item is not None:
-        environment = {**environment, ITEM_VARIABLE.encode(): os.fsencode(item)}
+    if variables:
+        environment = environment | {
+            name.encode(): os.fsencode(value) for name, value in variables.items()
+        }
     # Pipes and not files, which `echo > /dev/stderr` would truncate.
     (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
     try:

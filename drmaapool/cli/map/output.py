@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import sys
-from collections.abc import Iterable
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
 
 from drmaapool.cli.map.command import CommandFailed
 from drmaapool.errors import Error, ItemTimeout
+from drmaapool.system.files import write_all
 
 Outcome = tuple[bytes, bytes] | BaseException
 
 _NAMED = 20
 
 
-class Printer:
+class OutcomePrinter:
     """Takes the items' outcomes in order.
 
     Attributes:
@@ -27,19 +28,21 @@ class Printer:
         self.failures: dict[str, list[str]] = {}
         self._items = items
         self._seen = 0
-        self._advice = ""
+        self._advice = self._stopped = ""
 
     def write(self, outcomes: Iterable[Outcome]) -> None:
-        with _past_progress_bar():
-            try:
-                for outcome in outcomes:
-                    self._write_one(outcome)
-                    self._seen += 1
-                sys.stdout.buffer.flush()
-            except BrokenPipeError:
-                raise
-            except OSError as error:
-                raise Error(f"Cannot write the output: {error.strerror}.") from None
+        with _past_progress_bar(), _writing():
+            for outcome in outcomes:
+                self._write_one(outcome)
+                self._seen += 1
+
+    def write_last(self, outcomes: Mapping[int, Outcome]) -> None:
+        """After too many failures, take the outcomes that waited for an earlier one, by index."""
+        unfinished = len(self._items) - self._seen - len(outcomes)
+        self._stopped = f"Stopped by --max-failures, with {unfinished:,} items unfinished."
+        for index, outcome in outcomes.items():
+            self._seen = index
+            self.write([outcome])
 
     def summary(self) -> str:
         failed = sum(map(len, self.failures.values()))
@@ -48,7 +51,7 @@ class Printer:
             names = " ".join(map(_shown, items[:_NAMED]))
             more = f" and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
             lines.append(f"  {what}: {names}{more}")
-        return "\n".join(filter(None, [*lines, self._advice]))
+        return "\n".join(filter(None, [*lines, self._stopped, self._advice]))
 
     def _write_one(self, outcome: Outcome) -> None:
         if isinstance(outcome, BaseException):
@@ -57,17 +60,31 @@ class Printer:
             said = isinstance(outcome, CommandFailed) and (outcome.stdout, outcome.stderr)
             outcome = said or (b"", f"drmaapool: {outcome}\n".encode(errors="replace"))
         stdout, stderr = outcome
-        _write_all(sys.stdout.buffer, stdout)
+        # Under PYTHONUNBUFFERED the streams are raw, and may take only a part.
+        write_all(sys.stdout.buffer.write, stdout)
         if stderr:
             sys.stdout.buffer.flush()  # The two may lead to the same place.
-            _write_all(sys.stderr.buffer, stderr)
+            write_all(sys.stderr.buffer.write, stderr)
             sys.stderr.buffer.flush()
 
 
-def _write_all(stream: BinaryIO, data: bytes) -> None:
-    # Under PYTHONUNBUFFERED the stream is raw, and may take only a part.
-    while data:
-        data = data[stream.write(data) :]
+def print_commands(commands: Iterable[str]) -> None:
+    with _writing():
+        for command in commands:
+            write_all(sys.stdout.buffer.write, os.fsencode(command) + b"\n")
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(f"Cannot write the output: {error.strerror}.") from None
 
 
 def _past_progress_bar() -> contextlib.AbstractContextManager[object]:
@@ -85,7 +102,7 @@ def _what_happened(error: BaseException) -> str:
 
 
 def _address_space_advice(error: BaseException) -> str:
-    """What the worker adds to a traceback if its job's limit may be the cause."""
+    """The hint that a worker appends to a traceback if ``ulimit -v`` may be the cause."""
     last_line = str(error.__cause__).rpartition("\n")[2]
     return last_line if "ulimit -v" in last_line else ""
 

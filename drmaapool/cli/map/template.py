@@ -10,21 +10,18 @@ import re
 import shlex
 from typing import NamedTuple
 
-from drmaapool.cli.map.command import ITEM_VARIABLE, SLOT, Command
+from drmaapool.cli.map.command import Command
+from drmaapool.cli.map.placeholders import SLOT, WHOLE, mark, slots_in, variable_of
 from drmaapool.errors import ConfigError
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "ash")
 _SPECIAL = "|&;<>()$`*?[~#{\n"
 _ARITHMETIC = "(("
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "(": ")", _ARITHMETIC: "))"}
-_REFERENCES = {
-    "'": f"'\"${ITEM_VARIABLE}\"'",
-    '"': f"${{{ITEM_VARIABLE}}}",
-    _ARITHMETIC: f"${{{ITEM_VARIABLE}}}",
-}
+_REFERENCES = {"'": "'\"$%s\"'", '"': "${%s}", _ARITHMETIC: "${%s}"}
 # Unlike `[`, `[[` evaluates both sides of a comparison of numbers.
 _OPERATOR = r"\s+-(eq|ne|lt|le|gt|ge)\s+"
-_COMPARISON = re.compile(rf"\[\[((?!\]\]).)*({SLOT}\S*{_OPERATOR}|{_OPERATOR}\S*{SLOT})", re.DOTALL)
+_COMPARISON = rf"(?s)\[\[((?!\]\]).)*({{0}}\S*{_OPERATOR}|{_OPERATOR}\S*{{0}})"
 _SEPARATORS = frozenset(";|&(")
 _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([^\s'"<>;|&()]+)""")
 
@@ -33,35 +30,39 @@ class _Script(NamedTuple):
     """Shell code that refers to the item.
 
     Attributes:
-        computes: Whether it does sums on the item.
+        computed: The slots on which it does arithmetic.
         takes_argument: Whether a word after it would be an argument of its last command.
     """
 
     code: str
     needs_shell: bool
-    computes: bool
+    computed: frozenset[str]
     takes_argument: bool
 
 
-def parse_command(text: str, placeholder: str) -> Command:
-    """The command that ``text`` spells. Without a placeholder, the item is its last argument."""
+def parse_command(text: str, placeholder: str, *, parts: bool = False) -> Command:
+    """Parse ``text``. Without a placeholder, the item is its last argument.
+
+    Args:
+        parts: Whether there are also placeholders for the parts of a path.
+    """
     if not text.strip() or not placeholder:
         raise ConfigError("Neither the command nor the placeholder may be empty.")
-    marked = text.strip().replace(placeholder, SLOT)
+    marked = mark(text.strip(), placeholder, parts=parts)
     if SLOT not in marked:
         if not _scan(marked).takes_argument:
             raise ConfigError(
                 "The item cannot be added to this command as its last argument. "
                 f"Put {placeholder} where the item goes."
             )
-        marked += f" {SLOT}"
+        marked += f" {WHOLE}"
     script = _scan(marked)
     try:
         words = shlex.split(marked)
     except ValueError as error:
         if not script.needs_shell:
             raise ConfigError(f"The command cannot be split into words: {error}.") from None
-        words = marked.split()  # bash knows more ways to quote, and will be the judge.
+        words = marked.split()  # bash has more ways to quote, and reports real errors.
     inner = _inner_scripts(words)
     if script.needs_shell or re.match(r"\w+=", marked):
         if inner:
@@ -69,12 +70,12 @@ def parse_command(text: str, placeholder: str) -> Command:
                 f"{placeholder} inside `sh -c '...'` would make shell code of each item. "
                 f"Pass it as an argument: sh -c '... \"$1\"' sh {placeholder}"
             )
-        return Command(text, (), script.code, in_variable=True, computes=script.computes)
+        return Command(text, marked, (), script.code, in_variable=True, computed=script.computed)
     scripts = {at: _scan(words[at]) for at in inner}
     arguments = tuple(scripts[at].code if at in scripts else word for at, word in enumerate(words))
-    fallback = _scan(shlex.join(arguments).replace(f"'{SLOT}'", SLOT)).code
-    computes = any(each.computes for each in scripts.values())
-    return Command(text, arguments, fallback, in_variable=bool(scripts), computes=computes)
+    fallback = _scan(shlex.join(arguments)).code
+    computed = frozenset(slot for each in scripts.values() for slot in each.computed)
+    return Command(text, marked, arguments, fallback, in_variable=bool(scripts), computed=computed)
 
 
 def _inner_scripts(words: list[str]) -> list[int]:
@@ -100,7 +101,7 @@ def _scan(marked: str) -> _Script:
     code = ""
     nesting = [""]
     needs_shell = False
-    computes = bool(_COMPARISON.search(marked))
+    computed = {slot for slot in slots_in(marked) if re.search(_COMPARISON.format(slot), marked)}
     delimiters: list[str] = []
     at, token, prose_end = 0, " ", -1
     while at < len(marked):
@@ -110,9 +111,11 @@ def _scan(marked: str) -> _Script:
         if in_code and (opened := _HERE_DOCUMENT.match(marked, at)):
             delimiters.append(opened[1])
         if token == SLOT:
-            code += _REFERENCES.get(inside, f'"${ITEM_VARIABLE}"')
-            computes |= _ARITHMETIC in nesting
-            at += 1
+            slot = marked[at : at + len(WHOLE)]
+            code += _REFERENCES.get(inside, '"$%s"') % variable_of(slot)
+            if _ARITHMETIC in nesting:
+                computed.add(slot)
+            at += len(slot)
             continue
         # In a comment and in a here-document, quotes are only text.
         if in_code and token == "#" and starts_word:
@@ -139,7 +142,8 @@ def _scan(marked: str) -> _Script:
                 nesting.append(token.removeprefix("$"))
         code += token
         at += len(token)
-    return _Script(code, needs_shell, computes, token not in _SEPARATORS and at != prose_end)
+    takes_argument = token not in _SEPARATORS and at != prose_end
+    return _Script(code, needs_shell, frozenset(computed), takes_argument)
 
 
 def _here_document(rest: str, delimiter: str) -> str:

@@ -1,0 +1,1 @@
+"""The real `jobs` and `dispatch` packages on a virtual clock, against a made-up cluster."""

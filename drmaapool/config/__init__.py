@@ -1,0 +1,1 @@
+"""Options: declared once, parsed, and merged from arguments, the environment and files."""

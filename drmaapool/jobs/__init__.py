@@ -1,0 +1,1 @@
+"""Which jobs should exist, and how they are submitted and followed. It imports no dask."""

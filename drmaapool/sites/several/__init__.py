@@ -1,0 +1,1 @@
+"""The option ``sites``: one site that stands for several, so that a pool keeps one queue."""

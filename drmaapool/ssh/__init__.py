@@ -1,0 +1,1 @@
+"""Reaching a login node through the system's ``ssh``."""

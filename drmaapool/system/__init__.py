@@ -1,0 +1,1 @@
+"""Processes, files, message framing and polling: plumbing that several packages need."""
