@@ -1,5 +1,6 @@
 """Each way to reach a batch system, and what that system itself says about a job."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -86,7 +87,11 @@ class Local(Route):
         return any(self._processes(job_id))
 
     def cancel(self, job_id):
-        os.killpg(os.getpgid(next(self._processes(job_id)).pid), signal.SIGTERM)
+        """As with qdel and scancel, the job may have ended meanwhile."""
+        for process in self._processes(job_id):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(os.getpgid(process.pid), signal.SIGTERM)
+                return
 
 
 class GridEngine(Route):
