@@ -60,7 +60,7 @@ _UV_SOURCES = {"UV_CONFIG_FILE", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL",
 # Such a failure says nothing about the package that met it.
 _NOT_THE_PACKAGE = re.compile(
     r"No space left|quota exceeded|error sending request|Request failed after|network timeout"
-    r"|HTTP status server error|Too Many Requests",
+    r"|HTTP status server error|Too Many Requests|401 Unauthorized|403 Forbidden",
     re.IGNORECASE,
 )
 
@@ -107,8 +107,9 @@ class Uv:
         if _NOT_THE_PACKAGE.search(" ".join(said.split())):
             raise Error(
                 f"uv failed:\n{said}\nIt needs room in {os.path.dirname(self._folder)}, and a "
-                "package index that answers the login node. Nothing was changed: try again, or "
-                "leave out a package that cannot be fetched with --without."
+                "package index that answers the login node and accepts its credentials. Nothing "
+                "was changed: try again, or leave out a package that cannot be fetched with "
+                "--without."
             )
         return said or f"uv ended with status {result.returncode}"
 

@@ -112,7 +112,7 @@ def test_a_site_gets_uv_and_the_packages_and_a_pool_finds_them(laptop):
         assert "build-old" not in site.run(f"ls {ENVIRONMENTS}").stdout
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
 def test_an_index_in_trouble_is_not_taken_for_a_missing_package(tmp_path, monkeypatch, status):
     """Or a good environment would be replaced by one without that package."""
 
