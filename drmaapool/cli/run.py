@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import sys
-from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from drmaapool.cli.flags import Subparsers, add_option_flags, options_from
@@ -134,15 +132,12 @@ def _module_and_arguments(words: list[str]) -> list[str]:
 
 def _check_module(name: str) -> None:
     """Refuse a module that is certain to be missing. None of it is imported here."""
-    top = name.partition(".")[0]
-    if not (
-        top in sys.modules
-        or PathFinder.find_spec(top, [os.getcwd()])
-        or importlib.util.find_spec(top)
-    ):
+    from drmaapool.sources.search import missing_for_main
+
+    if missing := missing_for_main(name, os.getcwd()):
         raise ConfigError(
-            f"There is no module {top!r} in this folder or on Python's path. Run the command in "
-            "the folder that holds it, or install it."
+            f"There is no module {missing!r} in this folder or on Python's path. Check its name, "
+            "run the command in the folder that holds it, or install it."
         )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 
 from drmaapool.sources.loaded import namespace_of
-from drmaapool.sources.source import is_own
+from drmaapool.sources.source import Source, is_own
 
 # A search of folders reads so many entries of each, and so many in all. They may be full of data.
 _MOST_IN_FOLDER = 1_000
@@ -54,6 +54,30 @@ def spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, folders)
     except Exception:  # Any package may have added a finder.
         return None
+
+
+def missing_for_main(name: str, folder: str) -> str | None:
+    """A module that ``python -m name`` would certainly miss, if it were run in this folder."""
+    prefix, *parts = name.split(".")
+    spec = spec_of(prefix, [folder, *sys.path]) or spec_of(prefix, None)
+    for part in [*parts, "__main__"]:
+        if spec is None or not (folders := _fixed_folders(spec)):
+            break
+        prefix = f"{prefix}.{part}"
+        try:  # An editable install may have a finder of its own.
+            others = (finder.find_spec(prefix, folders) for finder in sys.meta_path)
+            spec = spec_of(part, folders) or next(filter(None, others), None)
+        except Exception:
+            return None
+    return None if spec else prefix
+
+
+def _fixed_folders(spec: ModuleSpec) -> list[str]:
+    """A package's folders, unless it is a library or may change them when it is imported."""
+    folders = list(spec.submodule_search_locations or ())
+    source = Source.read(spec.origin) if folders and spec.origin else None
+    may_change = source and b"__path__" in (source.text or b"")
+    return [] if may_change or own_folders(folders) != folders else folders
 
 
 def folders_of(module: object) -> list[str] | None:

@@ -254,6 +254,23 @@ def test_a_module_runs_as_under_python(here):
     result = drmaapool("run", "--backend=local", "-f", "-m", "pkg.facts", "a")
     assert result.returncode == 0, result.stdout + result.stderr
     assert command(sys.executable, "-m", "pkg.facts", "a").stdout in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "missing"),
+    [("pkg", "pkg.__main__"), ("pkg.typo.a", "pkg.typo"), ("bare.inner.typo", "bare.inner.typo")],
+)
+def test_a_module_that_its_package_lacks_is_refused_without_an_import(here, name, missing):
+    write(here, {"pkg/__init__.py": "open('imported', 'w')", "bare/inner/a.py": ""})
+    result = drmaapool("run", "--backend=local", "-m", name)
+    assert (result.returncode, f"no module {missing!r}" in result.stderr) == (2, True)
+    assert sorted(path.name for path in here.iterdir()) == ["bare", "pkg"]
+
+
+def test_a_package_that_extends_its_path_is_searched_in_the_job(here):
+    extend = "import os; __path__.append(os.path.abspath('more'))"
+    write(here, {"pkg/__init__.py": extend, "more/extra.py": "print('found', 1 + 1)"})
+    assert "found 2" in drmaapool("run", "--backend=local", "-f", "-m", "pkg.extra").stdout
     result = drmaapool("run", "--backend=local", "-f", "-m", "pkg")
     assert (result.returncode, "No module named pkg.__main__" in result.stdout) == (1, True)
 
