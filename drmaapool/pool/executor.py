@@ -55,6 +55,8 @@ class _Terminated(Error, BrokenProcessPool):
 class Future(concurrent.futures.Future[T]):
     """A standard future, which can also be stopped while it runs."""
 
+    _argument_cancelled = False
+
     def __init__(self, calls: CallWork, broken: list[BaseException]) -> None:
         super().__init__()
         use_lazy_condition(self)
@@ -75,6 +77,28 @@ class Future(concurrent.futures.Future[T]):
         """As `cancel`, but also stop a running call, and any process that it started."""
         return self._calls.cancel(self._index, even_running=True) or self.cancelled()
 
+    def result(self, timeout: float | None = None) -> T:
+        """The call's result, as for any future."""
+        try:
+            return super().result(timeout)
+        except concurrent.futures.CancelledError as error:
+            self._add_cause(error)
+            raise
+        finally:
+            del self  # Or the call's exception would hold its own future, through this frame.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """The call's exception, as for any future."""
+        try:
+            return super().exception(timeout)
+        except concurrent.futures.CancelledError as error:
+            self._add_cause(error)
+            raise
+
+    def _add_cause(self, error: BaseException) -> None:
+        if self._argument_cancelled:
+            error.__cause__ = type(error)("A future in this call's arguments was cancelled.")
+
     def _settle(self, value: Any, error: BaseException | None) -> None:
         if error is None:
             self.set_result(value)
@@ -84,6 +108,7 @@ class Future(concurrent.futures.Future[T]):
                 self._broken[:] = [error]
             self.set_exception(error)
         elif error.error is None:
+            self._argument_cancelled = True
             self._abandon()
         else:
             self.set_exception(error_of_skipped(error.error))

@@ -144,8 +144,13 @@ def test_the_first_failure_ends_the_wait_and_only_that_call(executor, error):
 def test_cancelling_passes_down_a_chain_and_not_up(executor):
     first, second, *rest = chain(executor, head := Future(), LONG)
     assert second.cancel()
-    with pytest.raises(CancelledError):
-        rest[-1].result(120)
+    for read in rest[-1].result, rest[-1].exception:
+        with pytest.raises(CancelledError) as raised:
+            read(120)
+        assert "arguments was cancelled" in str(raised.value.__cause__)
+    with pytest.raises(CancelledError) as raised:
+        second.result()
+    assert raised.value.__cause__ is None
     assert not concurrent.futures.wait(rest, 60).not_done
     assert all(each.cancelled() for each in rest)
     head.set_result(1)
