@@ -27,7 +27,11 @@ from drmaapool.jobs.job import Job
 from drmaapool.jobs.logs import read_log
 from drmaapool.jobs.manager import JobManager
 from drmaapool.jobs.spec import Contact
-from drmaapool.system.internals import DaskClusterInternals, forget_handlers
+from drmaapool.system.internals import (
+    DaskClusterInternals,
+    forget_handlers,
+    keep_worker_subscription,
+)
 from drmaapool.system.polling import wait_until_async
 
 
@@ -275,6 +279,7 @@ class BaseCluster(HasPanel, DaskClusterInternals, DaskCluster):
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
         await self._start_dask_part()
+        keep_worker_subscription(self.scheduler)
 
     async def _ensure_closed(self) -> None:
         await asyncio.shield(self._begin_closing())

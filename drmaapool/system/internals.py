@@ -113,6 +113,17 @@ def forget_handlers() -> None:
             cached.cache_clear()
 
 
+def keep_worker_subscription(scheduler: Any) -> None:
+    """Let the cluster object that follows this scheduler's workers go on when a second one starts.
+
+    dask gives every subscriber's plugin the same name, so a later one would replace it.
+    """
+    plugin = scheduler.plugins["worker-status"]
+    scheduler.remove_plugin(plugin.name)
+    plugin.name = "drmaapool-worker-status"
+    scheduler.add_plugin(plugin)
+
+
 def is_adaptive(cluster: object) -> bool:
     """True if ``adapt`` has been called on a dask cluster. dask has no public way to ask."""
     return getattr(cluster, "_adaptive", None) is not None

@@ -69,6 +69,15 @@ def test_a_large_function_crosses_once_for_all_jobs_and_later_pools(ssh_site, he
     assert proxy.connections == 2
 
 
+def test_a_cluster_and_its_client_wait_for_workers(ssh_site, here):
+    with drmaapool.Cluster(ssh=ssh_site.alias) as cluster, cluster.get_client() as client:
+        for count, waiter in (1, cluster), (2, client):
+            cluster.scale(count)
+            waiter.wait_for_workers(count, timeout=120)
+            assert len(client.nthreads()) == count
+        wait_until(lambda: len(cluster.scheduler_info["workers"]) == 2)
+
+
 def test_a_cluster_and_its_dashboard_are_on_loopback_and_outlast_a_break(ssh_site, here):
     proxy = ssh_site.proxy()
     with drmaapool.Cluster(1, ssh=ssh_site.alias) as cluster, cluster.get_client() as client:

@@ -104,6 +104,20 @@ def test_dask_starts_and_closes_a_cluster_through_the_methods_that_we_extend(her
     assert cluster.scheduler.status.name == "closed"
 
 
+def test_a_cluster_follows_its_workers_when_a_second_object_does_too(here):
+    async def main():
+        async with drmaapool.Cluster(backend="local", asynchronous=True) as cluster:
+            comm = await cluster.scheduler_comm.live_comm()
+            await comm.write({"op": "subscribe_worker_status"})
+            await comm.read()
+            cluster.scale(1)
+            await cluster.wait_for_workers(1, timeout=120)
+            assert (await comm.read())[0][0] == "add"
+            await comm.close()
+
+    asyncio.run(main())
+
+
 def test_dasks_thread_for_large_messages_is_revived_in_a_forked_child(here):
     script = """
         import asyncio, os, signal
