@@ -6,6 +6,8 @@ import atexit
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from distributed.core import Status as DaskStatus
+
 from drmaapool.cluster.remote import RemoteCluster
 from drmaapool.cluster.size import Adaptive
 from drmaapool.config.options import Options
@@ -59,6 +61,16 @@ class ClusterOverSsh(RemoteCluster):
             mirror.close()
             raise
         atexit.register(self.close)
+
+    @property
+    def status(self) -> DaskStatus:
+        """dask's status. It is ``failed`` from when the site has ended until `close`."""
+        lost = self._status == DaskStatus.running and self._mirror.link.ended is not None
+        return DaskStatus.failed if lost else self._status
+
+    @status.setter
+    def status(self, status: DaskStatus) -> None:
+        self._status = status
 
     def scale(self, n: int | None = None, *arguments: Any, **amounts: Any) -> None:
         self._at_site("scale", n, *arguments, **amounts)

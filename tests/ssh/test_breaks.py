@@ -103,6 +103,18 @@ def test_a_killed_site_fails_the_map_and_a_checkpoint_resumes_it(ssh_site, here)
     assert runs(ssh_site) == [1, 2, 100, 100]
 
 
+def test_a_cluster_whose_site_is_killed_has_failed(ssh_site, here):
+    with drmaapool.Cluster(1, ssh=ssh_site.alias) as cluster:
+        cluster.wait_for_workers(1, timeout=120)
+        assert cluster.status.name == "running"
+        ssh_site.run(f"kill -KILL {site_process(ssh_site)}")
+        wait_until(lambda: cluster.status.name == "failed")
+        with pytest.raises(drmaapool.Error, match="The site on rig-slurm has ended"):
+            cluster.scale(2)
+    assert cluster.status.name == "closed"
+    assert_nothing_is_left(ssh_site, here)
+
+
 DRIVER = """
     import drmaapool
     from tests.ssh.test_breaks import noted
