@@ -8,11 +8,10 @@ import shlex
 import shutil
 import sys
 
-import psutil
 import pytest
 
 from tests.scripts import write_script
-from tests.systems import command, wait_until
+from tests.systems import command, is_alive, wait_until
 
 
 def need(present, what):
@@ -47,13 +46,7 @@ def last_json(output):
 
 
 def living(pids):
-    def alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(alive, pids))
+    return list(filter(is_alive, pids))
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import time
 
+import psutil
 import pytest
 
 
@@ -59,6 +60,13 @@ def require(system):
     if system in os.environ.get("DRMAAPOOL_TEST_REQUIRE", "").split(","):
         pytest.fail(f"{system} is required here, and does not answer")
     pytest.skip(f"{system} is not on this machine (see docs/contributing.md)")
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, timeout=60):

@@ -12,7 +12,7 @@ from drmaapool.cli import main
 from drmaapool.submit import record
 from tests.cli.running import COMMAND, running
 from tests.routes import LOCAL, SGE, SLURM, on
-from tests.systems import wait_until
+from tests.systems import is_alive, wait_until
 
 # A pool without dask, whose jobs wait for ever: held, or else in their prologue.
 DRIVER = """
@@ -45,7 +45,7 @@ class Driver:
         self.process.kill()
         self.process.wait()
         helper.kill()
-        wait_until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: not is_alive(helper.pid))
 
     def rewrite(self, **changes):
         record.write(self.folder, {**self.record, **changes})

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.running import COMMAND, drmaapool, flags, running
 from tests.routes import SGE, SLURM, on
-from tests.systems import wait_until
+from tests.systems import is_alive, wait_until
 
 MAP = ["map", "--backend=local", "--processes=1"]
 
@@ -128,7 +128,7 @@ def test_ctrl_c_stops_the_commands(here):
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=100) == ("", "drmaapool: interrupted\n")
     assert process.returncode == 130
-    wait_until(lambda: not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: not is_alive(sleeper.pid))
     assert list((here / "shared").iterdir()) == []
 
 

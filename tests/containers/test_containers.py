@@ -32,7 +32,7 @@ from tests.containers.calls import (
     triple,
 )
 from tests.routes import SGE, SLURM, on
-from tests.systems import command, wait_until
+from tests.systems import command, is_alive, wait_until
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -43,13 +43,7 @@ def processes_in(path):
 
 
 def wait_until_gone(processes):
-    def is_gone(process):
-        try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(is_gone, processes)))
+    wait_until(lambda: not any(is_alive(process.pid) for process in processes))
 
 
 @on(SLURM, SGE)

@@ -1,8 +1,7 @@
 """What a call did, in a form that can be compared."""
 
-import psutil
-
 import drmaapool
+from tests.systems import is_alive
 
 
 def outcome(function, *arguments, **keywords):
@@ -16,11 +15,4 @@ def outcome(function, *arguments, **keywords):
 
 def alive(pids):
     """Those of the processes that have not ended."""
-    living = []
-    for pid in map(int, pids):
-        try:
-            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                living.append(pid)
-        except psutil.NoSuchProcess:
-            pass
-    return living
+    return list(filter(is_alive, map(int, pids)))

@@ -13,14 +13,13 @@ import weakref
 from collections import Counter
 from pathlib import Path
 
-import psutil
 import pytest
 
 import drmaapool
 from tests.dask_clusters import local_cluster
 from tests.routes import SGE, SLURM, on
 from tests.scripts import run_script
-from tests.systems import wait_until
+from tests.systems import is_alive, wait_until
 from tests.traffic import bytes_to_jobs
 
 np = pytest.importorskip("numpy")
@@ -252,15 +251,8 @@ def test_a_value_outlasts_a_runner_and_a_job_and_no_file_has_a_name(tmp_path):
         same_job, runner, _, total = pool.apply(look)
         assert (same_job, total) == (job, MB)
         os.kill(job, signal.SIGKILL)
-        wait_until(lambda: not is_running(runner))
+        wait_until(lambda: not is_alive(runner))
         assert pool.apply(look)[2:] == (0, MB)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_map_keeps_its_dropped_handles_and_many_do_no_harm(pool):

@@ -33,13 +33,6 @@ def output_of(*argv):
     return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
 
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 class Place:
     """Where one test submits from."""
 

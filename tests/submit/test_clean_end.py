@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from drmaapool.backends import Unavailable
-from tests.submit.submitting import PATIENT, ROUTES, is_alive
-from tests.systems import wait_until
+from tests.submit.submitting import PATIENT, ROUTES
+from tests.systems import is_alive, wait_until
 
 HOLD_THE_ANSWER = 'real "$@" > answer; until [ -e go ]; do sleep 0.1; done; cat answer'
 DOWN = '[ -e down ] || { real "$@"; exit; }; echo tried >> tries; echo no contact >&2; exit 1'

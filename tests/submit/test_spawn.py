@@ -8,8 +8,8 @@ import pytest
 from drmaapool.backends import JobStatus
 from drmaapool.backends.local import Local
 from drmaapool.errors import ConfigError, SubmitError
-from tests.submit.submitting import Place, is_alive
-from tests.systems import wait_until
+from tests.submit.submitting import Place
+from tests.systems import is_alive, wait_until
 
 
 def ending(submitter, job):
