@@ -98,12 +98,9 @@ class ClusterOverSsh(RemoteCluster):
     def requested(self) -> set[str]:
         return set() if self._mirror.link.ended else set(self._at_site("requested"))
 
-    def close(self, timeout: float | None = None) -> None:
+    def _close_site(self) -> None:
         self._leaving = True
-        try:
-            self.disconnect()
-        finally:
-            self._mirror.close()
+        self._mirror.close()
         atexit.unregister(self.close)
 
     def _status_source(self) -> StatusSource:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import math
 import os
@@ -154,6 +155,16 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
         connection.write_file(path, contact)
         self._connection_files[path] = contact
 
+    def close(self, timeout: float | None = None) -> Any:
+        """End every job and stop the scheduler."""
+        if self.asynchronous:  # `Client.shutdown` awaits this on the cluster's loop.
+            return asyncio.to_thread(self.close)
+        try:
+            self.disconnect()
+        finally:
+            self._close_site()
+        return None
+
     def disconnect(self) -> None:
         """Close what this object has opened on this machine, and leave the site as it is."""
         if os.getpid() != self._pid:
@@ -165,6 +176,9 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
                 connection.remove_file(path, contact)
             if self._key_folder:
                 shutil.rmtree(self._key_folder, ignore_errors=True)
+
+    def _close_site(self) -> None:
+        self._mirror.link.close()
 
     def _at_site(
         self, name: str, *arguments: object, patience: float | None = _PATIENCE, **keywords: object

@@ -72,8 +72,3 @@ class RemotePoolCluster(_SizedByPool, RemoteCluster):  # type: ignore[misc]
     def workers(self) -> dict[str, str]:
         """The name of each dask worker that runs or is queued, which is its job's id."""
         return {} if self._mirror.link.ended else dict(self._at_site("workers"))
-
-    def close(self, timeout: float | None = None) -> None:
-        """End every job, and with them the pool."""
-        self.disconnect()
-        self._mirror.link.close()
