@@ -8,7 +8,7 @@ from typing import Any
 from distributed.core import Status as DaskStatus
 
 from drmaapool.cluster.cluster import Cluster
-from drmaapool.cluster.remote import access_to
+from drmaapool.cluster.remote import SchedulerClosing, access_to
 from drmaapool.errors import Error
 from drmaapool.ssh.endpoint import Endpoint
 from drmaapool.ssh.messages import Setup
@@ -27,6 +27,8 @@ class ClusterService(SiteService):
         self.cluster = cluster = object.__new__(Cluster)
         cluster._set_up(self.options, **setup.arguments)
         self.manager = cluster._manager
+        self._ending = False
+        cluster._on_close = self._scheduler_closes
         try:
             self.greet(access_to(cluster, setup.arguments["scheduler_options"]))
         except BaseException:
@@ -41,10 +43,16 @@ class ClusterService(SiteService):
             self.cluster._adapter.stop()
 
     def close(self) -> None:
+        self._ending = True
         self.cluster.close()
 
     async def run(self) -> None:
         await asyncio.gather(super().run(), self._end_with_scheduler())
+
+    def _scheduler_closes(self) -> None:
+        self.cluster._stop_scaling()
+        if not self._ending:
+            self.end.post_soon(SchedulerClosing())
 
     async def _end_with_scheduler(self) -> Any:
         await wait_until_async(lambda: self.cluster.status != DaskStatus.running, longest=1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from distributed.core import Status as DaskStatus
 
-from drmaapool.cluster.remote import RemoteCluster
+from drmaapool.cluster.remote import RemoteCluster, SchedulerClosing
 from drmaapool.cluster.size import Adaptive
 from drmaapool.config.options import Options
 from drmaapool.display import StatusSource
@@ -34,6 +35,8 @@ class _SiteAdaptive(Adaptive):
 
 class ClusterOverSsh(RemoteCluster):
     """It has the methods of `Cluster`, which describes them."""
+
+    _status = DaskStatus.closed
 
     def __init__(
         self,
@@ -112,5 +115,9 @@ class ClusterOverSsh(RemoteCluster):
         self._adapter = adaptive
 
     def _receive(self, message: Any, frames: list[Frame]) -> None:
-        if type(message) is Ended and not self._leaving:
+        if type(message) is SchedulerClosing and self.status == DaskStatus.running:
+            self._leaving = True
+            self._expect_end()
+            threading.Thread(target=self.close, name="drmaapool-ssh", daemon=True).start()
+        elif type(message) is Ended and not self._leaving:
             self._mirror.log.warning(f"The cluster has ended. {message.error}")

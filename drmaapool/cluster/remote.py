@@ -60,6 +60,10 @@ class SchedulerAccess(NamedTuple):
     prefix: str
 
 
+class SchedulerClosing(NamedTuple):
+    """A `Cluster`'s scheduler is closing, at a client's request or by its idle timeout."""
+
+
 def access_to(cluster: Any, scheduler_options: dict[str, Any]) -> SchedulerAccess:
     """At the site: what the driver needs to reach this cluster."""
     assert isinstance(cluster, BaseCluster)
@@ -85,6 +89,7 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
         self._mirror, self._access, self._pid = mirror, access, os.getpid()
         self._connection_files: dict[str, Contact] = {}
         self._key_folder = ""
+        self._disconnecting = threading.Lock()
         self._dashboard_port = self._tunnel_to_dashboard(dashboard_port)
         self._address = f"{access.protocol}://{LOOPBACK}:{mirror.link.tunnel(access.address)}"
         self.security = Security(**access.security)
@@ -169,13 +174,21 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
         """Close what this object has opened on this machine, and leave the site as it is."""
         if os.getpid() != self._pid:
             self.status = DaskStatus.closed
-        elif self.status != DaskStatus.closed:
+            return
+        with self._disconnecting:
+            if self.status == DaskStatus.closed:
+                return
             DaskCluster.close(self)
             self._stop_loop()
             for path, contact in self._connection_files.items():
                 connection.remove_file(path, contact)
             if self._key_folder:
                 shutil.rmtree(self._key_folder, ignore_errors=True)
+
+    def _expect_end(self) -> None:
+        """Call this before clients lose the scheduler. They then close, and do not dial again."""
+        if self.status == DaskStatus.running:
+            self.status = DaskStatus.closing
 
     def _close_site(self) -> None:
         self._mirror.link.close()

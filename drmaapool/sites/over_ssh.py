@@ -216,6 +216,8 @@ class OverSsh(DaskSite):
             self._joined.pop(job_id, None)
         elif type(event) is JobLost:
             self._forget(job_id)
+        elif type(event) is SiteClosed and self._cluster is not None:
+            self._cluster._expect_end()
         release = None if held is None else functools.partial(self._link.tell, "release", held)
         self.listener(job_id, event, frames, release)
 

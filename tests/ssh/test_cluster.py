@@ -18,3 +18,11 @@ def test_its_client_shuts_it_down(cluster, ssh_site):
         client.shutdown()
     assert cluster.status.name == "closed"
     wait_until(lambda: not ssh_site.leftovers())
+
+
+def test_it_closes_with_its_scheduler_and_so_does_its_client(cluster, ssh_site, here):
+    cluster.write_connection_file("cluster.json")
+    with cluster.get_client() as client, drmaapool.connect("cluster.json") as guest:
+        guest.shutdown()
+        wait_until(lambda: cluster.status.name == client.status == "closed", 20)
+    wait_until(lambda: not (here / "cluster.json").exists() and not ssh_site.leftovers())
