@@ -23,7 +23,7 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class TunnelMessage(NamedTuple):
-    """With ``target``, connect to that. Otherwise the frame is data, and no frame is the end."""
+    """The frame is data, and no frame is the end. With ``target``, first connect to that."""
 
     number: int
     target: Address | None = None
@@ -47,8 +47,8 @@ class Tunnels:
 
     def receive(self, message: TunnelMessage, frames: list[Frame]) -> None:
         if message.target:
-            self._start(message.number, asyncio.open_connection(*message.target))
-        elif arrived := self._arrived.get(message.number):
+            self._start(TunnelMessage(message.number), asyncio.open_connection(*message.target))
+        if arrived := self._arrived.get(message.number):
             arrived.put_nowait(frames)
 
     def close(self) -> None:
@@ -60,21 +60,22 @@ class Tunnels:
     def _accept(
         self, target: Address, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        number = next(self._numbers)
-        self._channel.post(TunnelMessage(number, target))
-        self._start(number, asyncio.sleep(0, (reader, writer)))
+        # The target goes with the first data. If it refused sooner, a TLS client could find its
+        # connection closed before the handshake, which dask does not survive.
+        self._start(TunnelMessage(next(self._numbers), target), asyncio.sleep(0, (reader, writer)))
 
-    def _start(self, number: int, connecting: Awaitable[_Streams]) -> None:
-        self._arrived[number] = asyncio.Queue()
-        self._tasks.add(task := asyncio.ensure_future(self._serve(number, connecting)))
+    def _start(self, first: TunnelMessage, connecting: Awaitable[_Streams]) -> None:
+        self._arrived[first.number] = asyncio.Queue()
+        self._tasks.add(task := asyncio.ensure_future(self._serve(first, connecting)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _serve(self, number: int, connecting: Awaitable[_Streams]) -> None:
+    async def _serve(self, first: TunnelMessage, connecting: Awaitable[_Streams]) -> None:
+        number = first.number
         try:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 reader, writer = await connecting
                 stack.callback(writer.close)
-                stack.callback(asyncio.ensure_future(self._send(number, reader)).cancel)
+                stack.callback(asyncio.ensure_future(self._send(first, reader)).cancel)
                 while frames := await self._arrived[number].get():
                     writer.write(frames[0])
                     await writer.drain()
@@ -82,9 +83,10 @@ class Tunnels:
             del self._arrived[number]
             self._channel.post(TunnelMessage(number))
 
-    async def _send(self, number: int, reader: asyncio.StreamReader) -> None:
+    async def _send(self, message: TunnelMessage, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError):
             while data := await reader.read(_CHUNK):
-                self._channel.post(TunnelMessage(number), [data])
+                self._channel.post(message, [data])
+                message = TunnelMessage(message.number)
                 await self._channel.wait_for_room()
-        self._arrived[number].put_nowait([])
+        self._arrived[message.number].put_nowait([])
