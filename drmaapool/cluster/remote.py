@@ -37,6 +37,7 @@ from drmaapool.ssh.mirror import SiteMirror
 from drmaapool.ssh.tunnels import Address
 from drmaapool.system.files import write_atomically
 from drmaapool.system.internals import DaskClusterInternals
+from drmaapool.system.polling import wait_until_async
 
 _CLIENT_KEYS = ("tls_ca_file", "tls_client_key", "tls_client_cert")
 # For how many seconds a call that should be quick waits for the site.
@@ -90,10 +91,15 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
         self._connection_files: dict[str, Contact] = {}
         self._key_folder = ""
         self._disconnecting = threading.Lock()
-        self._dashboard_port = self._tunnel_to_dashboard(dashboard_port)
-        self._address = f"{access.protocol}://{LOOPBACK}:{mirror.link.tunnel(access.address)}"
+        self._connecting: asyncio.Future[None] | None = None
+        self._dashboard_port, self._address = 0, ""
         self.security = Security(**access.security)
         super().__init__(quiet=True, name=mirror.name)  # type: ignore[no-untyped-call]
+        if mirror.link.ended is not None:
+            self.status = DaskStatus.closed
+            return
+        self._dashboard_port = self._tunnel_to_dashboard(dashboard_port)
+        self._address = f"{access.protocol}://{LOOPBACK}:{mirror.link.tunnel(access.address)}"
         self._start_loop()
         self.sync(self._connect)  # type: ignore[no-untyped-call]
 
@@ -226,7 +232,19 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
     async def _connect(self) -> None:
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self._address, connection_args=arguments)
-        await self._start_dask_part()
+        if self._mirror.link.trouble:
+            self.status = DaskStatus.running
+            self._connecting = asyncio.ensure_future(self._connect_after_break())
+        else:
+            await self._start_dask_part()
+
+    async def _connect_after_break(self) -> None:
+        while self._mirror.link.ended is None:
+            await wait_until_async(lambda: not self._mirror.link.trouble)
+            with contextlib.suppress(OSError):
+                return await self._start_dask_part()
 
     async def _ensure_closed(self) -> None:
+        if self._connecting is not None:
+            self._connecting.cancel()
         await self._close_dask_part()
