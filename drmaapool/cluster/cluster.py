@@ -89,7 +89,8 @@ class Cluster(BaseCluster):
         if loaded.ssh:
             raise ConfigError(
                 "With `ssh`, a Cluster takes neither `asynchronous` nor `loop`, and has no "
-                "subclasses. Make a plain one; an asynchronous Client can still connect to it."
+                "subclasses. Make a plain one; `drmaapool.connect` can still give an asynchronous "
+                "Client for it."
             )
         self._set_up(
             loaded,

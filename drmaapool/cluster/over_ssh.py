@@ -76,7 +76,8 @@ class ClusterOverSsh(RemoteCluster):
         self._status = status
 
     def scale(self, n: int | None = None, *arguments: Any, **amounts: Any) -> None:
-        self._at_site("scale", n, *arguments, **amounts)
+        if n != 0 or self.status not in (DaskStatus.closing, DaskStatus.closed):
+            self._at_site("scale", n, *arguments, **amounts)
         self._replace_adapter(None)
 
     def adapt(self, *arguments: Any, **bounds: Any) -> Adaptive:  # type: ignore[override]

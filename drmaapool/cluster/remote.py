@@ -22,6 +22,7 @@ from distributed.deploy import Cluster as DaskCluster
 from distributed.utils import Log, Logs
 
 from drmaapool.cluster import connection
+from drmaapool.cluster.amounts import job_of
 from drmaapool.cluster.base import BaseCluster, client_of
 from drmaapool.cluster.dashboard import link_to
 from drmaapool.cluster.waiting import WaitTimeout
@@ -138,15 +139,24 @@ class RemoteCluster(HasPanel, DaskClusterInternals, DaskCluster):
             ) from None
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Logs:
-        """The driver's log, the scheduler's, and that of each job that has started, by its id."""
-        logs, path = Logs(), self._mirror.log.job_log
+        """The driver's log, the scheduler's, and that of each job that has started, by its id.
+
+        Without a connection they are this machine's copies, and the scheduler's is left out.
+        """
+        logs, path, link = Logs(), self._mirror.log.job_log, self._mirror.link
+        if not isinstance(workers, bool):
+            workers = [workers] if isinstance(workers, str) else list(workers or ())
         if cluster:
             logs["Cluster"] = Log(read_log(path("driver")))
-        if self._mirror.link.ended is None:
-            chosen = workers if isinstance(workers, bool | str) else list(workers)
-            logs.update(self._at_site("get_logs", False, scheduler, chosen))
+        if self.status == DaskStatus.running and not (link.ended or link.trouble):
+            logs.update(self._at_site("get_logs", False, scheduler, workers))
         elif workers:
-            logs.update({job.id: Log(read_log(job.log)) for job in self.jobs() if job.started})
+            jobs = [job.id for job in self.jobs() if job.started or job.host]
+            if workers is not True:
+                known = self.scheduler_info["workers"]
+                chosen = {job_of(known.get(each, {}).get("name", each), jobs) for each in workers}
+                jobs = [job for job in jobs if job in chosen]
+            logs.update({job: Log(read_log(path(job))) for job in jobs})
         return logs
 
     def get_client(self) -> Client:
