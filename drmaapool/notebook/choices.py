@@ -39,7 +39,13 @@ def queues(backend: str | Backend) -> list[str]:
 
 def job_script(options: Mapping[str, Any]) -> str:
     """What a cluster with these options would submit. Nothing is submitted, and nothing listens."""
-    manager = JobManager(load_options(options, for_pool=False), "cluster")
+    loaded = load_options(options, for_pool=False)
+    if loaded.ssh:
+        raise ConfigError(
+            f"The job script is written on {loaded.ssh}. Start the cluster, with 0 workers if you "
+            "like, and call its `job_script()`."
+        )
+    manager = JobManager(loaded, "cluster")
     try:
         return manager.job_script()
     finally:

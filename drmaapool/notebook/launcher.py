@@ -44,7 +44,10 @@ class Form:
         given = {name: value for name, value in options.items() if value is not None}
         self._fixed = {k: v for k, v in given.items() if k not in (*_FIELDS, "backend")}
         parsed = load_options(given, for_pool=False)
-        offered = [(getattr(one, "name", one), one) for one in choices.backends(parsed.backend)]
+        # With `ssh`, this machine's backends and queues say nothing about the site's.
+        self._remote = bool(parsed.ssh)
+        backends = [parsed.backend] if self._remote else choices.backends(parsed.backend)
+        offered = [(getattr(one, "name", one) or "the site's", one or "") for one in backends]
         self._backend = ipywidgets.Dropdown(options=offered, description="Backend")
         self._queues = ipywidgets.Dropdown(description="Queue")
         self._workers = ipywidgets.Text(str(n_workers), description="Workers")
@@ -111,7 +114,7 @@ class Form:
         return markup.card(_HEAD, Html(self._code.value))
 
     def _arguments(self) -> tuple[int, dict[str, Any]]:
-        options = {"backend": self._backend.value}
+        options = {"backend": self._backend.value} if self._backend.value else {}
         for name, field in self._texts.items():
             if text := field.value.strip():
                 value = SPECS[name].parse(text, name)
@@ -137,7 +140,7 @@ class Form:
     def _offer_queues(self) -> None:
         """A list where the site gives one, and else a field to type in."""
         typed = self._texts["queue"]
-        chosen, names = typed.value, choices.queues(self._backend.value)
+        chosen, names = typed.value, [] if self._remote else choices.queues(self._backend.value)
         labels = {"": f"default ({self._default_queue})" if self._default_queue else "default"}
         labels |= {name: name for name in (*names, chosen) if name}
         self._queues.options = [(label, name) for name, label in labels.items()]

@@ -46,3 +46,14 @@ def test_the_form_says_what_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
     with pytest.raises(ImportError, match="pip install ipywidgets"):
         notebook.form()
+
+
+def test_over_ssh_the_site_chooses_the_backend(ssh_site, here, monkeypatch):
+    """Or a laptop's `local` would run the workers on the login node."""
+    monkeypatch.setattr(choices, "backends", lambda preferred: ["local"])
+    form = notebook.form(0, ssh=ssh_site.alias)
+    form._start.click()
+    with form.cluster as cluster:
+        assert cluster.status_report().backend == f"slurm at {ssh_site.alias}"
+    with pytest.raises(drmaapool.ConfigError, match="job_script"):
+        choices.job_script({"ssh": ssh_site.alias})
