@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _watch(cluster: Cluster) -> None:
-    """Say what becomes of the jobs, until a signal comes. Raises if none can start."""
+    """Say what becomes of the jobs, until a signal or a shutdown. Raises if none can start."""
     # An interrupt in the middle of a call to dask would log a traceback.
     caught: list[int] = []
     _handle(lambda number, _: caught.append(number), signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -74,8 +74,15 @@ def _watch(cluster: Cluster) -> None:
         if (summary := cluster.status_report().summary) != shown:
             shown = summary
             print(time.strftime("%H:%M:%S"), summary, flush=True)
-        with contextlib.suppress(TimeoutError):
+        try:
             cluster.wait_for_workers(1, timeout=0.01)
+        except TimeoutError:
+            pass
+        except RuntimeError:
+            if cluster.status.name not in ("closing", "closed"):
+                raise
+            print("The cluster has been shut down.")
+            break
         time.sleep(_POLL_SECONDS)
     _handle(signal.default_int_handler, signal.SIGINT)  # A second Ctrl-C cuts the closing short.
 

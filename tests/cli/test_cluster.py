@@ -28,3 +28,14 @@ def test_it_ends_if_no_job_can_start(here, route):
     assert "nowhere" in result.stderr
     assert "Traceback" not in result.stderr
     assert not (here / "drmaapool-cluster.json").exists()
+
+
+def test_it_ends_when_a_client_shuts_it_down(here):
+    words = ["cluster", "--backend=local", "--workers=0", "--connection-file=mine.json"]
+    with running(*COMMAND, *words) as process:
+        assert any("mine.json" in line for line in process.stdout), process.stderr.read()
+        with connect(here / "mine.json", set_as_default=False) as client:
+            client.shutdown()
+        assert (process.wait(100), process.stderr.read()) == (0, "")
+        assert "has been shut down" in process.stdout.read()
+    assert [path.name for path in here.rglob("*")] == ["shared"]
