@@ -23,7 +23,7 @@ from drmaapool.backends.variables import (
     positive,
     this_host,
 )
-from drmaapool.errors import ConfigError
+from drmaapool.errors import ConfigError, SubmitError
 
 
 class Torque(PbsFamily):
@@ -64,6 +64,15 @@ class Torque(PbsFamily):
     def owns_library(self, drms_info: str, implementation: str) -> bool:
         # PSNC's library calls its implementation "PBS Pro" whichever system it was built for.
         return "torque" in drms_info.lower()
+
+    def _explained(self, error: Exception) -> Exception:
+        # Only procs= lets Torque place ranks as it likes, and pbs_sched never starts such a job.
+        if not isinstance(error, SubmitError) or "cannot locate feasible nodes" not in str(error):
+            return error
+        return SubmitError(
+            f"{error}\nIf the job has `ranks`, give `nodes` too: without it, Torque is asked for "
+            "as many nodes as ranks."
+        )
 
     def _configuration(self, environ: Mapping[str, str]) -> str:
         return os.path.join(environ.get("PBS_SERVER_HOME") or "/var/spool/torque", "server_name")

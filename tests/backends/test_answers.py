@@ -38,6 +38,17 @@ def test_ids(path, command, count, pattern):
     assert of(path).submitted_ids(request(count=count), output) == wanted
 
 
+def test_torque_with_too_few_nodes_says_how_to_place_ranks():
+    torque, wanted = backend("torque"), request(ranks=99)
+    assert "nodes=99" in torque.submit_command(wanted)
+    refusal = recorded("torque/errors_qsub.txt", "-l nodes=99")
+    with pytest.raises(SubmitError, match=r"(?s)feasible nodes.*give `nodes` too"):
+        torque.submitted_ids(wanted, refusal)
+    assert "give `nodes` too" in str(torque.drmaa_refusal(refusal.text))
+    too_long = recorded("torque/errors_qsub.txt", "-q short -l walltime=10:00:00")
+    assert "`nodes`" not in str(torque.drmaa_refusal(too_long.text))
+
+
 @pytest.mark.parametrize(
     ("path", "command", "error", "words"),
     [
