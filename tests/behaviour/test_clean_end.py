@@ -81,8 +81,10 @@ def processes_of(here):
     """The driver and all that it caused, which inherit its environment."""
     return [
         process
-        for process in psutil.process_iter(["environ"])
+        for process in psutil.process_iter(["environ", "name"])
         if (process.info["environ"] or {}).get("CLEAN_END_TEST") == str(here)
+        # OpenPBS's own background process, which serves all of the user's submissions.
+        and process.info["name"] != "qsub"
     ]
 
 
