@@ -340,8 +340,9 @@ class MapWork(Work):
 
     def _input_ended(self, count: int) -> None:
         with self._lock:
-            self._count = self.counts.total = count
-            self._advance(0)
+            if not self.over:  # Or only the reading has ended, and not the input.
+                self._count = self.counts.total = count
+                self._advance(0)
 
     def _advance(self, count: int) -> None:
         self.counts.done += count

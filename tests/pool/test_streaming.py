@@ -143,3 +143,15 @@ def test_an_executors_map_lets_go_of_items_and_results_as_it_yields(executor, tm
         for index in range(300):
             results[index] = next(iterator)
         assert len(items) < 250 and len(results) < 200
+
+
+@pytest.mark.parametrize(("items", "total"), [(range(5000), 5000), (itertools.count(), None)])
+def test_a_map_that_is_closed_early_is_not_reported_as_finished(pool, items, total):
+    before = set(threading.enumerate())
+    results = pool.imap(f.square, items)
+    (reader,) = [t for t in set(threading.enumerate()) - before if t.name == "drmaapool-input"]
+    wait_until(lambda: pool.status().maps[-1].done >= 10)
+    results.close()
+    reader.join()
+    report = pool.report().maps[-1]
+    assert (report.state, report.total) == ("stopped", total)
