@@ -103,10 +103,10 @@ class Future(concurrent.futures.Future[T]):
         if error is None:
             self.set_result(value)
         elif not isinstance(error, Skipped):
-            error = _as_broken(error)
-            if isinstance(error, BrokenProcessPool):
-                self._broken[:] = [error]
-            self.set_exception(error)
+            # A call's own `BrokenProcessPool` is that of a pool inside it.
+            if (raised := _as_broken(error)) is not error or type(error) is _Terminated:
+                self._broken[:] = [raised]
+            self.set_exception(raised)
         elif error.error is None:
             self._argument_cancelled = True
             self._abandon()

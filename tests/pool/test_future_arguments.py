@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import drmaapool
-from tests.pool.functions import Stubborn, add, announce_and_wait, identity, invert, square
+from tests.pool.functions import Stubborn, add, announce_and_wait, identity, invert, square, throw
 from tests.systems import wait_until
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -280,3 +280,9 @@ def test_a_result_that_cannot_be_pickled_is_named(here):
         first.set_result({"lock": threading.Lock()})
         (note,) = later.exception(60).__notes__
     assert note.startswith("`future.result()['lock']` is of type _thread.lock.")
+
+
+def test_a_call_whose_own_process_pool_breaks_does_not_break_the_executor(executor):
+    failed = executor.submit(throw, BrokenProcessPool("a child has died"))
+    assert isinstance(executor.submit(square, failed).exception(), BrokenProcessPool)
+    assert executor.submit(square, 3).result() == 9
