@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from drmaapool.dispatch.sizing import HELD_BYTES
 from drmaapool.dispatch.spans import History, Span
 from drmaapool.dispatch.work import Settings, Work
-from drmaapool.errors import Error, TooManyFailures
+from drmaapool.errors import Error, SubmitError, TooManyFailures, WorkerStartError
 from drmaapool.needs import Resources
 from drmaapool.pool.failed_items import (
     caused_by,
@@ -376,6 +376,10 @@ class Reader(Sink, Protocol):
     held_bytes: int
     next_index: int
 
+    def mark_input_thread(self) -> None: ...
+
+    def cancel_earlier_maps(self) -> None: ...
+
 
 class StreamWork(MapWork):
     """A map whose input a thread reads, never far ahead of whoever takes the results."""
@@ -392,7 +396,7 @@ class StreamWork(MapWork):
         self._read: deque[tuple[int, int]] = deque()
         self._most = most
         self._unbounded = False
-        self._hungry = False
+        self._hungry = self._pool_is_ending = False
         self._room = threading.Event()
         self._paused = threading.Event()
         self.counts.total = len(items) if isinstance(items, Sized) else None
@@ -453,11 +457,20 @@ class StreamWork(MapWork):
         self._unbounded = True
         self.make_room()
 
+    def abandon(self, error: Error) -> None:
+        # Earlier maps end with their own pool, once the results that have arrived are stored.
+        self._pool_is_ending = not isinstance(error, SubmitError | WorkerStartError)
+        super().abandon(error)
+
     def stop(self, error: BaseException | None) -> None:
-        super().stop(error)
+        with self._lock:  # Or the input's thread could take their error for this map's.
+            if self._count is None and not self._pool_is_ending:
+                self._reader.cancel_earlier_maps()
+            super().stop(error)
         self.make_room()
 
     def _feed(self, items: Iterator[Any], take: _Take | None) -> None:
+        self._reader.mark_input_thread()
         count = 0
         append, plain, passes = self._fresh.append, self._plain, self.settings.return_errors
         try:
@@ -496,8 +509,9 @@ class StreamWork(MapWork):
             if failure_of(error) is None:
                 with_item(error, self.counts.label, count, None)
             with self._lock:
-                self._sink.put_error(count, error)
-                self.counts.done += 1
+                if not self.over:
+                    self._sink.put_error(count, error)
+                    self.counts.done += 1
             count += 1
         self._input_ended(count)
         self._paused.set()

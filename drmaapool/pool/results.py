@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from drmaapool.errors import Error
@@ -25,6 +26,9 @@ _MISSING: Any = object()
 
 _Run = tuple[list[Any] | BaseException, int]
 """Results in a row, or one error, and the size when pickled."""
+
+# In a thread that reads a map's input: that map's sink.
+_reading_for: ContextVar[StreamSink | None] = ContextVar("reading_for", default=None)
 
 
 class AsyncResult(Generic[T]):
@@ -149,9 +153,11 @@ class StreamSink:
         next_index: If results are ordered, the position of the first that has not come.
         produce: If the consumer's thread runs the items: does so until its first argument returns
             true. It waits for input until the second, a deadline.
+        cancel: Ends the map.
     """
 
     stops_at_failure = False
+    cancel: Callable[[], None]
     produce: Callable[[Callable[[], bool], float | None], None] | None = None
 
     def __init__(self, ordered: bool, on_change: Callable[[], None]) -> None:
@@ -166,6 +172,17 @@ class StreamSink:
         self._early: dict[int, _Run] = {}
         self._handed_out = 0
         self._ended = False
+        # The sinks of the maps whose results are this map's input.
+        self._earlier: list[StreamSink] = []
+
+    def mark_input_thread(self) -> None:
+        """Note that the calling thread reads this map's input."""
+        _reading_for.set(self)
+
+    def cancel_earlier_maps(self) -> None:
+        """The input's thread would otherwise keep them running until their next result."""
+        for sink in self._earlier:
+            sink.cancel()
 
     def put(self, indices: Sequence[int], values: list[Any], size: int = 0) -> None:
         if isinstance(indices, range) or not self._ordered:
@@ -183,7 +200,7 @@ class StreamSink:
                 keep_results(error, _by_index((at, run) for at, (run, _) in self._early.items()))
                 self._ready.append((error, 0))
             self._early.clear()
-            self._ended = True
+            self._ended, self._earlier = True, []
             # These refer to the map, which would then keep its data until a garbage collection.
             self._on_change, self.produce = lambda: None, None
             self._condition.notify_all()
@@ -205,6 +222,8 @@ class StreamSink:
     def take(self, timeout: float | None) -> list[Any]:
         """The next run of results. Raises an item's error in its place."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        if (later := _reading_for.get()) and self not in later._earlier:
+            later._earlier = [*(sink for sink in later._earlier if not sink._ended), self]
         # A timeout of 0 asks for what is ready. Only a consumer that asks again has an item run.
         if (produce := self.produce) and not self._ready and (timeout != 0 or self.waiting):
             self.consumed, self.waiting = self._handed_out, True
@@ -257,7 +276,7 @@ class IMapIterator(Iterator[T]):
     def __init__(self, sink: StreamSink, cancel: Callable[[], None]) -> None:
         self._sink = sink
         # The pool holds the map until it ends. After that, its function and items may go.
-        self._cancel = functools.partial(_call_if_alive, weakref.WeakMethod(cancel))
+        self._cancel = sink.cancel = functools.partial(_call_if_alive, weakref.WeakMethod(cancel))
         self._run: Iterator[T] = iter(())
         # Re-entrant, so that a thread which Ctrl-C has left holding it can go on.
         self._refilling = threading.RLock()

@@ -1,5 +1,7 @@
 """Stages that feed each other."""
 
+import contextlib
+import itertools
 import os
 import pickle
 import time
@@ -7,7 +9,8 @@ import time
 import pytest
 
 import drmaapool
-from tests.pool.functions import add, invert, square
+from tests.pool.functions import add, invert, square, wait_for
+from tests.systems import wait_until
 
 
 def test_dask_runs_more_tasks_at_once_than_the_driver_has_cpus(tmp_path):
@@ -74,3 +77,30 @@ def test_failures_that_are_passed_on_reach_no_job_resources_or_checkpoint(pool, 
     mixed = [failures[0], 3, failures[1]]
     assert outcomes(pool, "imap", square, mixed, **options) == [failures[0], 9, failures[1]]
     assert (list(checkpoint.results()), list(checkpoint.failures())) == ([(3, 9)], [])
+
+
+@pytest.mark.parametrize("ending", ["close", "max_failures"])
+def test_a_map_that_ends_early_stops_the_map_that_it_reads(pool, here, ending):
+    def stall_after_one(x):
+        return x and wait_for(here / "never")
+
+    first = pool.imap(stall_after_one, [0, 1], checkpoint="first")
+    most = 1 if ending == "max_failures" else None
+    second = pool.imap(invert, (x for x in first), errors="return", max_failures=most)
+    assert isinstance(next(second), ZeroDivisionError)
+    if most:
+        with pytest.raises(drmaapool.TooManyFailures):
+            next(second)
+    else:
+        second.close()
+    with contextlib.closing(first):
+        assert pool.map(stall_after_one, [0], checkpoint="first") == [0]
+    wait_until(lambda: not pool.status().running)
+
+
+def test_a_map_that_has_read_all_that_it_wants_leaves_the_earlier_map_running(pool):
+    first = pool.imap(square, range(1000))
+    second = pool.imap(invert, itertools.islice(first, 1), errors="return")
+    assert len(list(second)) == 1
+    second.close()
+    assert len(list(first)) == 999
