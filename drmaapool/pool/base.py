@@ -207,6 +207,7 @@ class BasePool(HasPanel):
                 engine.wake(work)
 
         sink = StreamSink(ordered, on_change)
+        sink.inline = isinstance(engine, InlineEngine)
         self._start_map(work, lambda: work.stream(items, sink, engine.possible, window))
         return IMapIterator(sink, work.cancel)
 

@@ -32,7 +32,7 @@ from drmaapool.system.threads import SerialCaller
 from drmaapool.worker.in_driver import Setup, call
 from drmaapool.worker.runner import SLOW_CALL, cpu_seconds, peak_memory
 
-# The seconds between looks at an `imap`'s input, while that has nothing.
+# The most seconds between looks at an `imap`'s input, while that has nothing.
 _INPUT_PAUSE = 0.002
 
 
@@ -49,6 +49,7 @@ class InlineEngine(Engine):
         self._works: dict[Work, None] = {}
         # Re-entrant, so that the pool can be used at a debugger's prompt.
         self._calling = threading.RLock()
+        self._woken = threading.Event()
         super().__init__(options, None, None, setup)
         self.callbacks.close()
         self.callbacks = SerialCaller()
@@ -74,6 +75,7 @@ class InlineEngine(Engine):
             self._works[work] = None
 
     def wake(self, work: Work) -> None:
+        self._woken.set()
         if work.over:
             self._works.pop(work, None)
         if not self.accepting:
@@ -108,11 +110,14 @@ class InlineEngine(Engine):
     ) -> None:
         try:
             while not (work.over or enough()):
+                self._woken.clear()
                 if self._run_next(work):
                     continue
+                if isinstance(sink := work.sink, StreamSink):
+                    sink.run_earlier_maps()
                 if deadline is not None and time.monotonic() > deadline:
                     return
-                time.sleep(_INPUT_PAUSE)
+                self._woken.wait(_INPUT_PAUSE)
         except BaseException:
             work.cancel()
             raise

@@ -153,10 +153,11 @@ class StreamSink:
         next_index: If results are ordered, the position of the first that has not come.
         produce: If the consumer's thread runs the items: does so until its first argument returns
             true. It waits for input until the second, a deadline.
+        inline: Whether it will have `produce`. Its consumer then runs earlier maps' items too.
         cancel: Ends the map.
     """
 
-    stops_at_failure = False
+    stops_at_failure = inline = False
     cancel: Callable[[], None]
     produce: Callable[[Callable[[], bool], float | None], None] | None = None
 
@@ -178,6 +179,16 @@ class StreamSink:
     def mark_input_thread(self) -> None:
         """Note that the calling thread reads this map's input."""
         _reading_for.set(self)
+
+    def run_earlier_maps(self) -> None:
+        """Produce the result that the input's thread waits for, as far as that needs no waiting."""
+        for sink in self._earlier:
+            sink._produce_one()
+
+    def _produce_one(self) -> None:
+        before = self._handed_out
+        if (produce := self.produce) and self.waiting:
+            produce(lambda: bool(self._ready) or self._handed_out > before, 0)
 
     def cancel_earlier_maps(self) -> None:
         """The input's thread would otherwise keep them running until their next result."""
@@ -228,7 +239,8 @@ class StreamSink:
         if (produce := self.produce) and not self._ready and (timeout != 0 or self.waiting):
             self.consumed, self.waiting = self._handed_out, True
             self._on_change()
-            produce(lambda: bool(self._ready), deadline)
+            if not (later and later.inline and timeout is None):
+                produce(lambda: bool(self._ready), deadline)
         with self._condition:
             self.consumed = self._handed_out
             self.waiting = not self._ready

@@ -1,6 +1,7 @@
 """``backend="inline"``: every way to start work runs it in the caller's thread."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -167,6 +168,20 @@ def test_an_iterator_runs_what_is_asked_for_and_join_runs_the_rest():
         unread = pool.imap(invert, [1])
     with pytest.raises(drmaapool.Error, match="terminated"):
         next(unread)
+
+
+def test_every_stage_of_a_chain_runs_in_this_thread_when_its_result_is_asked_for():
+    def stage(places):
+        calls.append(len(places))
+        return [*places, where()]
+
+    with Pool() as pool, Executor() as executor:
+        first = pool.imap(stage, itertools.repeat([]))
+        second = executor.map(stage, (each for each in first), buffersize=4)
+        with contextlib.closing(pool.imap_unordered(stage, second)) as third:
+            assert calls == []
+            assert list(itertools.islice(third, 50)) == [[where()] * 3] * 50
+    assert calls.count(2) == 50 <= calls.count(0) < 70
 
 
 def test_callbacks_run_in_this_thread_and_may_start_more_work():
