@@ -266,3 +266,18 @@ def test_only_a_sound_request_of_the_owner_is_taken(here):
     path.chmod(0o600)
     assert list(requests.take(str(here))) == [requests.Request("resize", 3)]
     assert not list(requests.take(str(here)))
+
+
+def test_a_stopped_map_prints_the_outputs_that_waited_for_an_earlier_item(here, say):
+    command = "touch {}.started; until [ -e {} ]; do sleep 0.05; done; echo {}"
+    words = "map", "--checkpoint=stored", "--processes=1", command
+    (here / "c").touch()
+    say(*words, "--backend=inline", "c")
+    with running(*COMMAND, *words, "--backend=local", "a", "b", "c") as process:
+        wait_until((here / "a.started").exists)
+        say("stop")
+        pool_when(say, lambda pool: pool["stopping"])
+        (here / "a").touch()
+        out, err = process.communicate(timeout=60)
+    assert (out.split(), process.returncode) == (["a", "c"], 1)
+    assert "The run was stopped" in err

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import drmaapool
 from drmaapool.cli.flags import POOL_OPTIONS, Subparsers, add_option_flags, options_from
-from drmaapool.errors import ConfigError, TooManyFailures
+from drmaapool.errors import ConfigError, Error, TooManyFailures
 
 if TYPE_CHECKING:
     from drmaapool.cli.map.command import Command
@@ -93,8 +93,10 @@ def run(args: argparse.Namespace) -> int:
             outcomes = pool.imap(command, items, errors="return", checkpoint=checkpoint)
             for first in outcomes:
                 printer.write(_with_those_ready(first, outcomes))
-    except TooManyFailures as error:
-        printer.write_last(error.results)
+    except Error as error:
+        printer.write_last(error)
+        if not isinstance(error, TooManyFailures):
+            raise
     finally:
         if printer.failures:
             print(printer.summary(), file=sys.stderr)

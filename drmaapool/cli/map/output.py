@@ -6,10 +6,10 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from drmaapool.cli.map.command import CommandFailed
-from drmaapool.errors import Error, ItemTimeout
+from drmaapool.errors import Error, ItemTimeout, TooManyFailures
 from drmaapool.system.files import write_all
 
 Outcome = tuple[bytes, bytes] | BaseException
@@ -36,11 +36,12 @@ class OutcomePrinter:
                 self._write_one(outcome)
                 self._seen += 1
 
-    def write_last(self, outcomes: Mapping[int, Outcome]) -> None:
-        """After too many failures, take the outcomes that waited for an earlier one, by index."""
-        unfinished = len(self._items) - self._seen - len(outcomes)
-        self._stopped = f"Stopped by --max-failures, with {unfinished:,} items unfinished."
-        for index, outcome in outcomes.items():
+    def write_last(self, error: Error) -> None:
+        """Take the outcomes that waited for an earlier one when this error ended the map."""
+        if isinstance(error, TooManyFailures):
+            unfinished = len(self._items) - self._seen - len(error.results)
+            self._stopped = f"Stopped by --max-failures, with {unfinished:,} items unfinished."
+        for index, outcome in error.results.items():
             self._seen = index
             self.write([outcome])
 
