@@ -47,6 +47,7 @@ class Counts:
         label: The function's name.
         restored: How many results came from a checkpoint.
         skipped: How many did not run, because what they were given had failed.
+        dropped: How many single calls are done without an outcome: cancelled, or cut off.
         refusal: Why no worker could be had for some of the items.
         ended: When the map ended, in seconds since the epoch.
         reason: The error that ended it, as text.
@@ -61,6 +62,7 @@ class Counts:
     failed: int = 0
     restored: int = 0
     skipped: int = 0
+    dropped: int = 0
     refusal: str = ""
     pace: Pace = field(default_factory=Pace)
     ended: float | None = None

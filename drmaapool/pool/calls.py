@@ -20,9 +20,10 @@ from drmaapool.needs import Resources
 from drmaapool.pool.maps import Route
 from drmaapool.pool.module_cache import ModuleCache
 from drmaapool.pool.printer import Printer
+from drmaapool.pool.slow_items import longest_running
 from drmaapool.protocol.functions import PackedFunction
 from drmaapool.protocol.messages import Frame, Printed
-from drmaapool.protocol.packing import pack
+from drmaapool.protocol.packing import describe, pack
 from drmaapool.protocol.snapshots import IMMUTABLE, FoundFutures, ItemSnapshot, OwnCopy, Snapshots
 from drmaapool.system.forks import check_process
 from drmaapool.system.threads import SerialThread
@@ -218,6 +219,7 @@ class CallWork(Work):
             wanted = [at for at, index in enumerate(span.indices) if index in self._handles]
             if len(wanted) < len(span):
                 self.counts.done += len(span) - len(wanted)
+                self.counts.dropped += len(span) - len(wanted)
                 self._stopped.difference_update(span.indices)
                 span = span.pick(wanted)
             self._sent.update(span.indices)
@@ -287,10 +289,14 @@ class CallWork(Work):
         span.history.printer.add(job, worker, message, lambda: False)
 
     def abandon(self, error: Error) -> None:
+        running = longest_running(self)
         with self._lock:
             self.over = True
             indices = list(self._handles)
             self.held, self._released = {}, {}
+        if indices:
+            self.counts.dropped += len(indices)
+            self.counts.reason, self.counts.running = describe(error), running
         self._packed, self._fresh = {}, []
         self.backlogs.clear()
         self._resolve(indices, [None] * len(indices), error)

@@ -157,7 +157,7 @@ def _is_active(counts: Counts, reference: weakref.ref[Work]) -> bool:
 
 def _add_to(whole: Counts, part: Counts) -> None:
     whole.total = None if whole.total is None or part.total is None else whole.total + part.total
-    whole.done += part.done
+    whole.done += part.done - part.dropped
     whole.failed += part.failed
     whole.restored += part.restored
     whole.skipped += part.skipped

@@ -19,6 +19,7 @@ from drmaapool.pool import tallies
 from drmaapool.pool.record import runs, writer
 from tests.cli.running import drmaapool as command_line
 from tests.drivers import Driver, lacking
+from tests.pool.functions import wait_for
 from tests.routes import SLURM, on
 from tests.scripts import write_script
 from tests.systems import wait_until
@@ -355,3 +356,18 @@ def test_a_full_disk_stops_no_map_and_loses_no_failure(here, records):
         driver.finish()
     finally:
         driver.close()
+
+
+def test_single_calls_that_never_ended_are_not_reported_as_done(here):
+    with drmaapool.Executor(1, backend="local") as executor:
+        first = executor.submit(wait_for, here / "go")
+        assert executor.submit(wait_for, "cancelled").stop()
+        executor.submit(wait_for, "never")
+        (here / "go").touch()
+        first.result()
+        wait_until(lambda: [e.item for e in executor.report().maps[0].running] == [("never",)])
+        executor.terminate_workers()
+    (calls,) = drmaapool.load_report(executor.report().run.name).maps
+    assert (calls.state, calls.total, calls.done, calls.failed) == ("stopped", 3, 1, 0)
+    assert "terminated" in calls.reason
+    assert [each.item for each in calls.running] == [("never",)]
