@@ -21,10 +21,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from drmaapool.protocol import interpreter, unsendable, warning_filters
+from drmaapool.protocol.class_attributes import ClassAttributes
 from drmaapool.protocol.handles import References
 from drmaapool.protocol.messages import Frame
 from drmaapool.protocol.packing import (
     Pickler,
+    class_watchers,
     driver_classes,
     dumps,
     namespace_watchers,
@@ -63,6 +65,7 @@ class FunctionPickler(Pickler):
     A tqdm bar becomes one that draws nothing.
     """
 
+    for_function = True
     dispatch_table = with_reducers(Pickler.dispatch_table, {type(os.environ): _reduce_environment})
 
     def __init__(self, file: io.BytesIO, protocol: int = 5) -> None:
@@ -209,6 +212,9 @@ class Functions:
         self._settings: object = None
         self._importer = Importer(for_calls=True)
         self._arrived: dict[int, dict[str, Any]] = {}
+        self._classes = ClassAttributes()
+        self._loading: int | None = None
+        class_watchers.append(self._hand_over)
         # Python clears the globals of a module that nothing refers to.
         self._real_main = sys.modules["__main__"]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -218,6 +224,9 @@ class Functions:
         if name.startswith("__") or name not in self._namespace:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return self._namespace[name]
+
+    def _hand_over(self, cls: type, for_function: bool) -> None:
+        self._classes.hand_over(cls, self._loading if for_function else None)
 
     def use_modules(self, frames: Sequence[Frame]) -> bool:
         """Import the user's modules from this snapshot. Return false if it is too late for that."""
@@ -230,6 +239,7 @@ class Functions:
     def forget(self, function_id: int) -> None:
         self._packed.pop(function_id, None)
         self._loaded.pop(function_id, None)
+        self._classes.forget(function_id)
 
     def drop_unused_globals(self) -> None:
         """If the latest function is forgotten, keep only the initializer's part of its globals."""
@@ -292,7 +302,7 @@ class Functions:
                     namespace.update(known)
 
     def get(self, function_id: int) -> Callable[..., Any]:
-        """The function, with what the initializer left in the globals."""
+        """The function, with its own class attributes and the globals that the initializer set."""
         if function_id not in self._loaded:
             context, body = self._packed[function_id]
             path, classes, settings, state = unpack([context])
@@ -305,6 +315,7 @@ class Functions:
                     sys.path.append(entry)
             importlib.invalidate_caches()
             interpreter.take_on(state)
+            self._loading = function_id
             anchor, loaded = self.unpack([body])
             if copy := shipped_place(str(anchor.__globals__.get("__file__"))):
                 anchor.__globals__["__file__"] = copy
@@ -317,4 +328,6 @@ class Functions:
             if name in self._namespace:
                 namespace[name] = self._namespace[name]
         self._namespace = namespace
+        if function_id in self._classes.replaced:
+            self._classes.restore(function_id, {entry[1:] for entry in self._attributes})
         return function  # type: ignore[no-any-return]

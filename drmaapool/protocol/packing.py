@@ -54,6 +54,9 @@ driver_classes: set[str] = set()
 namespace_watchers: list[Callable[[dict[str, Any]], object]] = []
 """Each is shown the globals of every function of the script that is unpickled."""
 
+class_watchers: list[Callable[[type, bool], object]] = []
+"""Each is shown a class before a pickle sets its attributes, and whether that is a function's."""
+
 
 def _reduce_cached(wrapper: Any) -> Any:
     name = getattr(wrapper, "__qualname__", "<unnamed>")
@@ -99,6 +102,7 @@ def with_reducers(table: ChainMap[type, Any], reducers: Mapping[type, Any]) -> C
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle, for what a script that was written for multiprocessing may hold."""
 
+    for_function = False
     dispatch_table = with_reducers(
         cloudpickle.Pickler.dispatch_table,
         {
@@ -134,8 +138,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if obj.__module__ == "__main__" and obj.__qualname__ in driver_classes:
             return _script_class, (obj.__qualname__,)
         recipe = super().reducer_override(obj)
-        if recipe is NotImplemented or isinstance(obj, type):
+        if recipe is NotImplemented or (isinstance(obj, type) and len(recipe) < 6):
             return recipe
+        if isinstance(obj, type):
+            make, arguments, state, _, _, set_state = recipe
+            return make, arguments, (set_state, state, self.for_function), None, None, _fill_class
         if submodules := _submodules_of_inner_code(obj):
             recipe = _after_importing, (submodules, *recipe[:2]), *recipe[2:]
         if obj.__module__ != "__main__":
@@ -172,6 +179,13 @@ def _script_function(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
     for watcher in namespace_watchers:
         watcher(function.__globals__)
     return function
+
+
+def _fill_class(cls: type, parts: tuple[Callable[[type, Any], object], Any, bool]) -> None:
+    set_state, state, for_function = parts
+    for watcher in class_watchers:
+        watcher(cls, for_function)
+    set_state(cls, state)
 
 
 def _logger(_kind: type, name: str | None = None) -> logging.Logger:

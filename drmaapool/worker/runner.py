@@ -147,6 +147,8 @@ class Runner:
             self._failures.update(dict.fromkeys(range(run.limit), function))
             self._results.extend([None] * run.limit)
         else:
+            if batch.style != "call":  # The items may have brought the function's classes anew.
+                self._functions.get(batch.functions[0])
             self._call_all(function, items, run.limit)
         del items
         cpu = cpu_seconds() - cpu  # Inside the span of `seconds`, or their ratio would be false.

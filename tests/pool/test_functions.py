@@ -204,3 +204,36 @@ def test_a_forked_child_that_returns_delivers_nothing(pool):
         return x, child != 0
 
     assert pool.map(fork, range(5)) == [(x, True) for x in range(5)]
+
+
+def test_each_map_has_the_scripts_classes_as_they_were_when_it_began(here):
+    text = """
+        import functools
+        from drmaapool import Pool
+
+        class Model:
+            scale, uses = 1, 0
+
+            def offset(self):
+                return OFFSET
+
+        def look(*_):
+            return Model.scale, Model().offset()
+
+        def count(_):
+            Model.uses += 1
+            return Model.uses
+
+        with Pool(1, backend="local") as pool:
+            OFFSET = 0
+            first, second = pool.put(Model()), pool.put(Model())
+            for Model.scale, OFFSET in [(2, 20), (3, 30), (2, 20), (3, 30)]:
+                now = Model.scale, OFFSET
+                assert pool.map(look, [first]) == [now]
+                assert pool.map(functools.partial(look, second), [0]) == [now]
+                assert pool.apply(look) == now
+            # What a function's calls set stays, whatever runs in between.
+            counts = [(pool.apply(count, [0]), pool.apply(look))[0] for _ in range(3)]
+            assert counts == [1, 2, 3]
+    """
+    run_script(here, text)
