@@ -57,6 +57,9 @@ namespace_watchers: list[Callable[[dict[str, Any]], object]] = []
 class_watchers: list[Callable[[type, bool], object]] = []
 """Each is shown a class before a pickle sets its attributes, and whether that is a function's."""
 
+# For each class that has travelled by value: whether it was defined in this process.
+_defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
 
 def _reduce_cached(wrapper: Any) -> Any:
     name = getattr(wrapper, "__qualname__", "<unnamed>")
@@ -141,6 +144,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if recipe is NotImplemented or (isinstance(obj, type) and len(recipe) < 6):
             return recipe
         if isinstance(obj, type):
+            _defined_here.setdefault(obj, True)
             make, arguments, state, _, _, set_state = recipe
             return make, arguments, (set_state, state, self.for_function), None, None, _fill_class
         if submodules := _submodules_of_inner_code(obj):
@@ -182,6 +186,8 @@ def _script_function(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
 
 
 def _fill_class(cls: type, parts: tuple[Callable[[type, Any], object], Any, bool]) -> None:
+    if _defined_here.setdefault(cls, False):
+        return  # Copies of its methods would have their own globals and closures.
     set_state, state, for_function = parts
     for watcher in class_watchers:
         watcher(cls, for_function)

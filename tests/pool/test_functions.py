@@ -237,3 +237,14 @@ def test_each_map_has_the_scripts_classes_as_they_were_when_it_began(here):
             assert counts == [1, 2, 3]
     """
     run_script(here, text)
+
+
+def test_a_result_leaves_the_drivers_local_class_as_it_is(pool):
+    class Result:
+        def scaled(self):
+            return scale
+
+    method = Result.scaled
+    for scale in 1, 2:
+        assert pool.apply(Result).scaled() == scale
+    assert Result.scaled is method
