@@ -236,7 +236,8 @@ class Executor(BasePool, ExecutorInternals, concurrent.futures.Executor):
             for work in self._engine.maps.active().values():
                 if isinstance(work, MapWork):
                     work.stop(concurrent.futures.CancelledError())
-        if wait:
+        # In a future's callback, the wait would keep other calls from getting their arguments.
+        if wait and not self._engine.callbacks.is_current:
             self._engine.join()
 
     def terminate_workers(self) -> None:

@@ -15,6 +15,8 @@ from drmaapool.system.debugger import is_interruption
 class SerialThread:
     """Runs functions one after another, in the order given. Their errors are logged."""
 
+    _thread: threading.Thread | None = None
+
     def __init__(self, name: str) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"drmaapool-{name}", daemon=True)
@@ -23,12 +25,17 @@ class SerialThread:
     def run(self, function: Callable[[], object]) -> None:
         self._queue.put(function)
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is one of its functions."""
+        return threading.current_thread() is self._thread
+
     def close(self) -> None:
         """End the thread after the functions given so far."""
         self._queue.put(None)
 
     def join(self, timeout: float | None = None) -> None:
-        if threading.current_thread() is not self._thread:
+        if self._thread and not self.is_current:
             self._thread.join(timeout)
 
     def _serve(self) -> None:
@@ -71,6 +78,7 @@ class SerialCaller(SerialThread):
     def _serve(self) -> None:
         while self._waiting and self._busy.acquire(blocking=False):
             try:
+                self._thread = threading.current_thread()
                 if self._waiting:
                     self._waiting.popleft()()
             except BaseException as error:
@@ -78,4 +86,5 @@ class SerialCaller(SerialThread):
                     raise
                 logging.getLogger("drmaapool").exception("A callback failed.")
             finally:
+                self._thread = None
                 self._busy.release()

@@ -286,3 +286,13 @@ def test_a_call_whose_own_process_pool_breaks_does_not_break_the_executor(execut
     failed = executor.submit(throw, BrokenProcessPool("a child has died"))
     assert isinstance(executor.submit(square, failed).exception(), BrokenProcessPool)
     assert executor.submit(square, 3).result() == 9
+
+
+@pytest.mark.parametrize("backend", ["local", "inline"])
+def test_a_callback_may_shut_down_while_a_call_waits_for_its_future(backend):
+    with drmaapool.Executor(1, backend=backend) as executor:
+        first = executor.submit(square, gate := Future())
+        first.add_done_callback(lambda _: executor.shutdown())
+        second = executor.submit(square, first)
+        gate.set_result(3)
+        assert second.result(60) == 81
