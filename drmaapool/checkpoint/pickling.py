@@ -80,16 +80,24 @@ def loads(data: bytes) -> Any:
     """Read one pickle that `dump_all` wrote."""
     if data.startswith(_HOLDS_CODE) and not data.startswith(_THIS_PYTHON):
         raise pickle.UnpicklingError("it holds code compiled by another version of Python")
-    data = data.removeprefix(_THIS_PYTHON)
+    if data.startswith(_THIS_PYTHON):
+        return _Unpickler(io.BytesIO(data.removeprefix(_THIS_PYTHON))).load()
     try:
         return pickle.loads(data)
     except ModuleNotFoundError:
-        return _RenamingUnpickler(io.BytesIO(data)).load()
+        return _Unpickler(io.BytesIO(data)).load()
 
 
-class _RenamingUnpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
+    """Finds modules that have moved, and leaves this process's own classes as they are."""
+
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_MOVED_MODULES.get(module, module), name)
+        found = super().find_class(_MOVED_MODULES.get(module, module), name)
+        if name == "_class_setstate" and module.startswith("cloudpickle."):
+            from drmaapool.protocol.packing import fill_class
+
+            return lambda cls, state: fill_class(cls, (found, state, False))
+        return found
 
 
 def _dump_with_code(value: object) -> list[Any]:

@@ -17,7 +17,7 @@ import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from drmaapool.protocol import interpreter, unsendable, warning_filters
@@ -225,8 +225,8 @@ class Functions:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return self._namespace[name]
 
-    def _hand_over(self, cls: type, for_function: bool) -> None:
-        self._classes.hand_over(cls, self._loading if for_function else None)
+    def _hand_over(self, cls: type, names: Collection[str], for_function: bool) -> None:
+        self._classes.hand_over(cls, names, self._loading if for_function else None)
 
     def use_modules(self, frames: Sequence[Frame]) -> bool:
         """Import the user's modules from this snapshot. Return false if it is too late for that."""

@@ -20,7 +20,7 @@ import traceback
 import types
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -54,8 +54,8 @@ driver_classes: set[str] = set()
 namespace_watchers: list[Callable[[dict[str, Any]], object]] = []
 """Each is shown the globals of every function of the script that is unpickled."""
 
-class_watchers: list[Callable[[type, bool], object]] = []
-"""Each is shown a class before a pickle sets its attributes, and whether that is a function's."""
+class_watchers: list[Callable[[type, Collection[str], bool], object]] = []
+"""Each is told of a class, the names that a pickle will set, and whether that is a function's."""
 
 # For each class that has travelled by value: whether it was defined in this process.
 _defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
@@ -146,7 +146,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, type):
             _defined_here.setdefault(obj, True)
             make, arguments, state, _, _, set_state = recipe
-            return make, arguments, (set_state, state, self.for_function), None, None, _fill_class
+            return make, arguments, (set_state, state, self.for_function), None, None, fill_class
         if submodules := _submodules_of_inner_code(obj):
             recipe = _after_importing, (submodules, *recipe[:2]), *recipe[2:]
         if obj.__module__ != "__main__":
@@ -185,12 +185,13 @@ def _script_function(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
     return function
 
 
-def _fill_class(cls: type, parts: tuple[Callable[[type, Any], object], Any, bool]) -> None:
+def fill_class(cls: type, parts: tuple[Callable[[type, Any], object], Any, bool]) -> None:
+    """Set the attributes of a class that has come by value, unless it is this process's own."""
     if _defined_here.setdefault(cls, False):
         return  # Copies of its methods would have their own globals and closures.
     set_state, state, for_function = parts
     for watcher in class_watchers:
-        watcher(cls, for_function)
+        watcher(cls, state[0], for_function)
     set_state(cls, state)
 
 

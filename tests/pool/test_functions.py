@@ -235,11 +235,15 @@ def test_each_map_has_the_scripts_classes_as_they_were_when_it_began(here):
             # What a function's calls set stays, whatever runs in between.
             counts = [(pool.apply(count, [0]), pool.apply(look))[0] for _ in range(3)]
             assert counts == [1, 2, 3]
+            # An attribute that no pickle holds is the same for all.
+            for value in 1, 2:
+                pool.apply(lambda value: setattr(Model, "new", value), [value])
+                assert pool.apply(lambda: Model.new) == value
     """
     run_script(here, text)
 
 
-def test_a_result_leaves_the_drivers_local_class_as_it_is(pool):
+def test_a_result_leaves_the_drivers_local_class_as_it_is(pool, tmp_path):
     class Result:
         def scaled(self):
             return scale
@@ -247,4 +251,7 @@ def test_a_result_leaves_the_drivers_local_class_as_it_is(pool):
     method = Result.scaled
     for scale in 1, 2:
         assert pool.apply(Result).scaled() == scale
+    assert Result.scaled is method
+    for _ in "stored", "loaded":
+        pool.map(lambda _: Result(), [0], checkpoint=tmp_path / "results")
     assert Result.scaled is method
