@@ -31,7 +31,7 @@ from drmaapool.pool.maps import MapWork, Route, Sink, StreamWork
 from drmaapool.pool.module_cache import ModuleCache
 from drmaapool.pool.printer import Printer, current_cell
 from drmaapool.pool.report import Report
-from drmaapool.pool.results import IMapIterator, StreamSink
+from drmaapool.pool.results import IMapIterator, MapOutput, StreamSink
 from drmaapool.protocol.shared_values import share
 from drmaapool.sites.shapes import ShapeFinder
 from drmaapool.sources.ship import read_shipment
@@ -208,6 +208,7 @@ class BasePool(HasPanel):
 
         sink = StreamSink(ordered, on_change)
         sink.inline = isinstance(engine, InlineEngine)
+        work.cancel_input = items._cancel if isinstance(items, MapOutput) else None
         self._start_map(work, lambda: work.stream(items, sink, engine.possible, window))
         return IMapIterator(sink, work.cancel)
 

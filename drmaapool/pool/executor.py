@@ -20,7 +20,7 @@ from drmaapool.pool.calls import CallWork, Skipped
 from drmaapool.pool.engine import Engine
 from drmaapool.pool.failed_items import caused_by, failure_of, keep_results
 from drmaapool.pool.maps import MapWork, StreamWork
-from drmaapool.pool.results import INTERRUPTED, IMapIterator, StreamSink
+from drmaapool.pool.results import INTERRUPTED, IMapIterator, MapOutput, StreamSink
 from drmaapool.protocol.snapshots import holds_futures
 from drmaapool.system.internals import (
     ExecutorInternals,
@@ -279,7 +279,7 @@ def _look_for_futures(items: Iterable[Any]) -> tuple[Iterable[Any], bool]:
     return items, in_list or holds_futures(first)
 
 
-class _MapResults(itertools.chain[T]):
+class _MapResults(MapOutput, itertools.chain[T]):
     """A generator of results that, once Ctrl-C has ended it, does not pass for complete."""
 
     close: Callable[[], None]
@@ -295,6 +295,7 @@ class _MapResults(itertools.chain[T]):
         generator = _until(results, deadline, interrupted)
         chained = cls(generator, iter(after_the_end, None))
         chained.close = generator.close
+        chained._cancel = results._cancel if isinstance(results, MapOutput) else lambda: None
         return chained
 
 

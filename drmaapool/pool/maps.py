@@ -378,11 +378,16 @@ class Reader(Sink, Protocol):
 
     def mark_input_thread(self) -> None: ...
 
-    def cancel_earlier_maps(self) -> None: ...
-
 
 class StreamWork(MapWork):
-    """A map whose input a thread reads, never far ahead of whoever takes the results."""
+    """A map whose input a thread reads, never far ahead of whoever takes the results.
+
+    Attributes:
+        cancel_input: Ends the map whose iterator is this one's input. The thread would otherwise
+            keep that running until its next result.
+    """
+
+    cancel_input: Callable[[], None] | None = None
 
     def stream(self, items: Iterable[Any], reader: Reader, size: int, most: int | None) -> None:
         """Start reading for a pool of this size, at most ``most`` items ahead of the consumer."""
@@ -396,7 +401,7 @@ class StreamWork(MapWork):
         self._read: deque[tuple[int, int]] = deque()
         self._most = most
         self._unbounded = False
-        self._hungry = self._pool_is_ending = False
+        self._hungry = False
         self._room = threading.Event()
         self._paused = threading.Event()
         self.counts.total = len(items) if isinstance(items, Sized) else None
@@ -458,14 +463,14 @@ class StreamWork(MapWork):
         self.make_room()
 
     def abandon(self, error: Error) -> None:
-        # Earlier maps end with their own pool, once the results that have arrived are stored.
-        self._pool_is_ending = not isinstance(error, SubmitError | WorkerStartError)
+        if not isinstance(error, SubmitError | WorkerStartError):
+            self.cancel_input = None  # That map ends with its pool, which first stores its results.
         super().abandon(error)
 
     def stop(self, error: BaseException | None) -> None:
-        with self._lock:  # Or the input's thread could take their error for this map's.
-            if self._count is None and not self._pool_is_ending:
-                self._reader.cancel_earlier_maps()
+        with self._lock:  # Or the input's thread could take its error for this map's.
+            if cancel := self.cancel_input:
+                cancel()
             super().stop(error)
         self.make_room()
 

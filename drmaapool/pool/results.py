@@ -154,11 +154,9 @@ class StreamSink:
         produce: If the consumer's thread runs the items: does so until its first argument returns
             true. It waits for input until the second, a deadline.
         inline: Whether it will have `produce`. Its consumer then runs earlier maps' items too.
-        cancel: Ends the map.
     """
 
     stops_at_failure = inline = False
-    cancel: Callable[[], None]
     produce: Callable[[Callable[[], bool], float | None], None] | None = None
 
     def __init__(self, ordered: bool, on_change: Callable[[], None]) -> None:
@@ -189,11 +187,6 @@ class StreamSink:
         before = self._handed_out
         if (produce := self.produce) and self.waiting:
             produce(lambda: bool(self._ready) or self._handed_out > before, 0)
-
-    def cancel_earlier_maps(self) -> None:
-        """The input's thread would otherwise keep them running until their next result."""
-        for sink in self._earlier:
-            sink.cancel()
 
     def put(self, indices: Sequence[int], values: list[Any], size: int = 0) -> None:
         if isinstance(indices, range) or not self._ordered:
@@ -279,7 +272,13 @@ class StreamSink:
                 self._condition.notify_all()
 
 
-class IMapIterator(Iterator[T]):
+class MapOutput:
+    """An iterator over a map's results, through which any thread can end that map."""
+
+    _cancel: Callable[[], None]
+
+
+class IMapIterator(MapOutput, Iterator[T]):
     """The results of `Pool.imap` or `Pool.imap_unordered`.
 
     An item's error is raised in its place, and the iteration can go on after it.
@@ -288,7 +287,7 @@ class IMapIterator(Iterator[T]):
     def __init__(self, sink: StreamSink, cancel: Callable[[], None]) -> None:
         self._sink = sink
         # The pool holds the map until it ends. After that, its function and items may go.
-        self._cancel = sink.cancel = functools.partial(_call_if_alive, weakref.WeakMethod(cancel))
+        self._cancel = functools.partial(_call_if_alive, weakref.WeakMethod(cancel))
         self._run: Iterator[T] = iter(())
         # Re-entrant, so that a thread which Ctrl-C has left holding it can go on.
         self._refilling = threading.RLock()

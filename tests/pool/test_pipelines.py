@@ -1,9 +1,9 @@
 """Stages that feed each other."""
 
-import contextlib
 import itertools
 import os
 import pickle
+import threading
 import time
 
 import pytest
@@ -80,27 +80,33 @@ def test_failures_that_are_passed_on_reach_no_job_resources_or_checkpoint(pool, 
 
 
 @pytest.mark.parametrize("ending", ["close", "max_failures"])
-def test_a_map_that_ends_early_stops_the_map_that_it_reads(pool, here, ending):
+def test_a_map_that_ends_early_stops_the_map_that_is_its_input(pool, executor, here, ending):
     def stall_after_one(x):
         return x and wait_for(here / "never")
 
-    first = pool.imap(stall_after_one, [0, 1], checkpoint="first")
-    most = 1 if ending == "max_failures" else None
-    second = pool.imap(invert, (x for x in first), errors="return", max_failures=most)
+    start, most = (executor.map, 1) if ending == "max_failures" else (pool.imap, None)
+    first = start(stall_after_one, [0, 1], chunksize=1, checkpoint="first")
+    second = pool.imap(invert, first, errors="return", max_failures=most)
     assert isinstance(next(second), ZeroDivisionError)
     if most:
         with pytest.raises(drmaapool.TooManyFailures):
             next(second)
     else:
         second.close()
-    with contextlib.closing(first):
+    try:
         assert pool.map(stall_after_one, [0], checkpoint="first") == [0]
-    wait_until(lambda: not pool.status().running)
+        wait_until(lambda: not (pool.status().running or executor.status().running))
+    finally:
+        (here / "never").touch()
 
 
-def test_a_map_that_has_read_all_that_it_wants_leaves_the_earlier_map_running(pool):
-    first = pool.imap(square, range(1000))
-    second = pool.imap(invert, itertools.islice(first, 1), errors="return")
-    assert len(list(second)) == 1
+def test_a_map_that_takes_only_a_part_of_another_leaves_it_running(pool):
+    first = pool.imap(square, itertools.count())
+    before = set(threading.enumerate())
+    second = pool.imap(square, itertools.islice(first, 10_000))
+    (reader,) = [t for t in set(threading.enumerate()) - before if t.name == "drmaapool-input"]
+    next(second)
     second.close()
-    assert len(list(first)) == 999
+    reader.join()
+    assert len(list(itertools.islice(first, 1000))) == 1000
+    first.close()
