@@ -189,6 +189,8 @@ class MapWork(Work):
             self._storage.run(passed.set)
             while not (passed.wait(0.1) or self.over):  # A pool that closes ends that thread.
                 pass
+            with self._lock:  # A map is `over` before `stop` has closed its checkpoint.
+                pass
 
     def deliver(self, indices: Sequence[int], values: list[Any], size: int) -> None:
         self._arrived_bytes += size

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import joblib
@@ -17,6 +18,7 @@ import pytest
 import drmaapool
 import drmaapool.joblib
 from drmaapool import Checkpoint, ConfigError, Executor, Pool, Resources
+from drmaapool.checkpoint import Store
 from tests.scripts import run_script
 
 pytestmark = pytest.mark.compat
@@ -197,6 +199,14 @@ def test_callbacks_run_in_this_thread_and_may_start_more_work():
         pool.map_async(invert, [1], callback=lambda _: seen.append(where()), checkpoint="c")
         pool.map_async(invert, [0], error_callback=lambda _: seen.append(where()))
     assert seen == [where()] * 2002
+
+
+def test_a_map_waits_for_a_checkpoint_that_is_slow_to_close(monkeypatch):
+    close, seen = Store.close, []
+    monkeypatch.setattr(Store, "close", lambda store: time.sleep(0.3) or close(store))
+    with Pool() as pool:
+        pool.map_async(invert, [1], callback=lambda _: seen.append(where()), checkpoint="c")
+        assert seen == [where()]
 
 
 def test_several_threads_can_share_an_executor():
