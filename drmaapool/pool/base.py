@@ -109,9 +109,9 @@ class BasePool(HasPanel):
             callbacks,
             engine.storage,
             engine.wake,
+            engine.recorder.tallies.of,
         )
         engine.maps.add(self._calls)
-        engine.recorder.tallies.add(self._calls)
         engine.add(self._calls)
         # A pool that nothing refers to finishes what it has, and then lets its jobs go.
         weakref.finalize(self, engine.close).atexit = False
@@ -216,7 +216,7 @@ class BasePool(HasPanel):
         try:
             start()
             self._engine.maps.add(work)
-            self._engine.recorder.tallies.add(work)
+            self._engine.recorder.tallies.of(work)
             if work.over:
                 self._engine.check_running()  # Or its callback may have come too late to run.
             else:

@@ -88,11 +88,13 @@ class CallWork(Work):
         callbacks: SerialThread | None,
         storage: SerialThread,
         wake: Callable[[Work], None],
+        on_new_counts: Callable[[Work], object],
     ) -> None:
         """With ``callbacks``, handles are futures, which are settled in its thread and not the
         dispatcher's, and arguments may hold futures.
 
         Once calls have printed, their outcomes pass through ``storage``, which shows the output.
+        Calls get new counts each time that they begin after a pause.
         """
         super().__init__("<calls>", settings, time.monotonic())
         self._pack_function = pack_function
@@ -101,6 +103,7 @@ class CallWork(Work):
         self._storage = storage
         self._printers: set[Printer] = set()
         self._wake = wake
+        self._on_new_counts = on_new_counts
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._snapshots = Snapshots(HELD_BYTES, with_futures=callbacks is not None)
@@ -184,6 +187,7 @@ class CallWork(Work):
             self.cancel(index, even_running=False)
 
     def collect(self, workers: int, possible: int, starving: bool) -> None:
+        before = self.counts
         with self._lock:
             fresh, self._fresh = self._fresh, []
             released, self._released = self._released, {}
@@ -201,6 +205,8 @@ class CallWork(Work):
                 if fresh:
                     self.counts = Counts(label_of(fresh[0][2][0]), time.monotonic(), total=0)
         self.counts.total = (self.counts.total or 0) + len(fresh)
+        if self.counts is not before:
+            self._on_new_counts(self)
         for route, run in itertools.groupby(fresh, operator.itemgetter(0)):
             if route is not None:
                 _, indices, calls = zip(*run, strict=True)

@@ -109,18 +109,12 @@ class Tallies:
         self._lock = threading.Lock()
         self._tallies: dict[object, Tally] = {}
         self._by_counts: weakref.WeakKeyDictionary[Counts, Tally] = weakref.WeakKeyDictionary()
-        self._calls: CallWork | None = None
         self._seen = 0
 
-    def add(self, work: Work) -> None:
-        if isinstance(work, CallWork):
-            self._calls = work
-        else:
-            self.of(work)
-
     def of(self, work: Work) -> Tally:
+        """The tally that has the work's present counts. They are added if they are new."""
         with self._lock:
-            counts, calls = work.counts, work is self._calls
+            counts, calls = work.counts, isinstance(work, CallWork)
             if (tally := self._by_counts.get(counts)) is None:
                 name, count = counts.label, len(self._tallies)
                 if count >= 2 * _MOST_MAPS and (name, calls) not in self._tallies:
@@ -135,9 +129,6 @@ class Tallies:
 
     def seen(self) -> int:
         """How many maps, and unbroken runs of single calls, there have been."""
-        # Single calls get new counts each time that they begin after a pause.
-        if self._calls and self._calls.counts.total:
-            self.of(self._calls)
         return self._seen
 
     def active(self) -> int:
@@ -145,7 +136,6 @@ class Tallies:
         return sum(tally.active for tally in self._tallies.copy().values())
 
     def reports(self) -> tuple[MapReport, ...]:
-        self.seen()
         with self._lock:
             return tuple(tally.report() for tally in self._tallies.values())
 

@@ -296,3 +296,14 @@ def test_a_callback_may_shut_down_while_a_call_waits_for_its_future(backend):
         second = executor.submit(square, first)
         gate.set_result(3)
         assert second.result(60) == 81
+
+
+def test_calls_that_are_all_skipped_are_in_the_report(executor):
+    def skipped():
+        return sum(each.skipped for each in executor.report().maps)
+
+    before, failed = skipped(), Future()
+    failed.set_exception(ValueError())
+    for _ in range(5):
+        assert type(executor.submit(square, failed).exception(60)) is ValueError
+    assert skipped() - before == 5
