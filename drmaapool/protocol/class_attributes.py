@@ -6,6 +6,8 @@ A function is unpickled only once, so it would otherwise run with those of a lat
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Collection, Container
 
 
@@ -14,29 +16,36 @@ class ClassAttributes:
 
     Attributes:
         replaced: By function id, the attributes that each class had while it was that function's.
+        names: For each class that has arrived, the attributes that its latest pickle has set.
     """
 
     def __init__(self) -> None:
         self.replaced: dict[int, dict[type, dict[str, object]]] = {}
-        self._owners: dict[type, tuple[int, Collection[str]]] = {}
+        self.names: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+        self._owners: dict[type, int] = {}
 
     def hand_over(self, cls: type, names: Collection[str], function_id: int | None) -> None:
         """These attributes are about to become a function's, or an item's or a shared value's."""
-        if cls in self._owners:
-            owner, owned = self._owners.pop(cls)
+        owned = self.names.get(cls, set())
+        if (owner := self._owners.pop(cls, None)) is not None:
             attributes = {name: value for name, value in vars(cls).items() if name in owned}
             self.replaced.setdefault(owner, {})[cls] = attributes
+        for name in owned.difference(names):
+            with contextlib.suppress(AttributeError, TypeError):
+                type.__delattr__(cls, name)
+        self.names[cls] = set(names)
         if function_id is not None:
-            self._owners[cls] = function_id, set(names)
+            self._owners[cls] = function_id
 
     def restore(self, function_id: int, kept: Container[tuple[object, str]]) -> None:
         """Give a function its attributes back, but for the ``kept`` classes and names."""
         for cls, attributes in self.replaced.pop(function_id).items():
+            attributes |= {name: value for name, value in vars(cls).items() if (cls, name) in kept}
             self.hand_over(cls, attributes, function_id)
             for name, value in attributes.items():
-                if vars(cls).get(name, self) is not value and (cls, name) not in kept:
+                if vars(cls).get(name, self) is not value:
                     setattr(cls, name, value)
 
     def forget(self, function_id: int) -> None:
         self.replaced.pop(function_id, None)
-        self._owners = {cls: each for cls, each in self._owners.items() if each[0] != function_id}
+        self._owners = {cls: owner for cls, owner in self._owners.items() if owner != function_id}

@@ -255,3 +255,20 @@ def test_a_result_leaves_the_drivers_local_class_as_it_is(pool, tmp_path):
     for _ in "stored", "loaded":
         pool.map(lambda _: Result(), [0], checkpoint=tmp_path / "results")
     assert Result.scaled is method
+
+
+def test_a_class_inherits_again_what_it_no_longer_overrides(pool):
+    class Base:
+        scale = 1
+
+    class Model(Base):
+        pass
+
+    def look(_):
+        return Model.scale
+
+    # A pickle leaves out an attribute that is the same object as the base's.
+    for Model.scale in 2, 1, 2, 1, 3:
+        assert pool.map(look, range(8)) == [Model.scale] * 8
+    del Model.scale
+    assert pool.map(lambda model: model.scale, [Model()] * 8) == [1] * 8
