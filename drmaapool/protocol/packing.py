@@ -59,6 +59,8 @@ class_watchers: list[Callable[[type, Collection[str], bool], object]] = []
 
 # For each class that has travelled by value: whether it was defined in this process.
 _defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+# The same classes, by the id that cloudpickle gives each.
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 def _reduce_cached(wrapper: Any) -> Any:
@@ -146,7 +148,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, type):
             _defined_here.setdefault(obj, True)
             make, arguments, state, _, _, set_state = recipe
-            return make, arguments, (set_state, state, self.for_function), None, None, fill_class
+            _classes[class_id := arguments[-2]] = obj
+            parts = set_state, state, self.for_function
+            return _find_or_make_class, (class_id, make, arguments), parts, None, None, fill_class
         if submodules := _submodules_of_inner_code(obj):
             recipe = _after_importing, (submodules, *recipe[:2]), *recipe[2:]
         if obj.__module__ != "__main__":
@@ -183,6 +187,13 @@ def _script_function(make: Callable[..., Any], arguments: tuple[Any, ...]) -> An
     for watcher in namespace_watchers:
         watcher(function.__globals__)
     return function
+
+
+def _find_or_make_class(class_id: str, make: Callable[..., type], arguments: Any) -> type:
+    # cloudpickle makes an empty class before it looks, which `__init_subclass__` may register.
+    if (cls := _classes.get(class_id)) is None:
+        cls = _classes[class_id] = make(*arguments)
+    return cls
 
 
 def fill_class(cls: type, parts: tuple[Callable[[type, Any], object], Any, bool]) -> None:

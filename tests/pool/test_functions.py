@@ -272,3 +272,28 @@ def test_a_class_inherits_again_what_it_no_longer_overrides(pool):
         assert pool.map(look, range(8)) == [Model.scale] * 8
     del Model.scale
     assert pool.map(lambda model: model.scale, [Model()] * 8) == [1] * 8
+
+
+def test_a_subclass_is_made_only_once_in_each_process(here):
+    text = """
+        from drmaapool import Pool
+
+        class Base:
+            registry, scale = {}, 1
+
+            def __init_subclass__(cls):
+                Base.registry[cls.__name__] = cls
+
+        class Models:
+            class Double(Base):
+                scale = 2
+
+        def look(_):
+            return Base.registry["Double"].scale
+
+        with Pool(1, backend="local") as pool:
+            assert pool.map(look, [Models.Double()]) == [2]
+            pool.apply(Models.Double)
+            assert look(0) == 2
+    """
+    run_script(here, text)
