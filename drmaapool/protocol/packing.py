@@ -59,8 +59,9 @@ class_watchers: list[Callable[[type, Collection[str], bool], object]] = []
 
 # For each class that has travelled by value: whether it was defined in this process.
 _defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
-# The same classes, by the id that cloudpickle gives each.
+# The same classes, by the id that cloudpickle gives each, and the ids of those that arrived.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_class_ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 
 def _reduce_cached(wrapper: Any) -> Any:
@@ -139,9 +140,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(obj, logging.Logger):
             return _logger, (type(obj), *obj.__reduce__()[1])
-        # Sent back by value, a class would replace the driver's own methods with copies.
+        # The driver has this class, and here it may have attributes that cannot be pickled.
         if obj.__module__ == "__main__" and obj.__qualname__ in driver_classes:
-            return _script_class, (obj.__qualname__,)
+            return _script_class, (obj.__qualname__, _class_ids.get(obj, ""))
         recipe = super().reducer_override(obj)
         if recipe is NotImplemented or (isinstance(obj, type) and len(recipe) < 6):
             return recipe
@@ -193,6 +194,7 @@ def _find_or_make_class(class_id: str, make: Callable[..., type], arguments: Any
     # cloudpickle makes an empty class before it looks, which `__init_subclass__` may register.
     if (cls := _classes.get(class_id)) is None:
         cls = _classes[class_id] = make(*arguments)
+        _class_ids[cls] = class_id
     return cls
 
 
@@ -211,8 +213,9 @@ def _logger(_kind: type, name: str | None = None) -> logging.Logger:
     return logging.getLogger(name)
 
 
-def _script_class(name: str) -> Any:
-    return getattr(sys.modules["__main__"], name)
+def _script_class(name: str, class_id: str) -> Any:
+    cls = _classes.get(class_id)  # The name may be another class's by now.
+    return getattr(sys.modules["__main__"], name) if cls is None else cls
 
 
 def dumps(value: object, pickler: type[Pickler] = Pickler) -> bytes:

@@ -297,3 +297,19 @@ def test_a_subclass_is_made_only_once_in_each_process(here):
             assert look(0) == 2
     """
     run_script(here, text)
+
+
+def test_a_result_does_not_get_another_class_of_its_name(here):
+    text = """
+        from collections import namedtuple
+        from drmaapool import Pool
+
+        Point = namedtuple("Point", "x y")
+        old = Point(x=1, y=2)
+        Point = namedtuple("Point", "y x")
+
+        with Pool(1, backend="local") as pool:
+            points = pool.map(lambda point: point, [old, Point(x=1, y=2)])
+            assert [point.x for point in points] == [1, 1]
+    """
+    run_script(here, text)
