@@ -8,6 +8,7 @@ a function hands another to a process pool of its own, by name.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib
 import io
 import itertools
@@ -17,7 +18,7 @@ import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from drmaapool.protocol import interpreter, unsendable, warning_filters
@@ -34,6 +35,7 @@ from drmaapool.protocol.packing import (
     unpack,
     with_reducers,
 )
+from drmaapool.protocol.snapshots import SnapshotPickler
 from drmaapool.sources.importer import Importer, shipped_place
 from drmaapool.sources.tracebacks import script_text, use_script_text
 
@@ -180,15 +182,34 @@ def pack_function(
     return PackedFunction(context, body.getvalue(), function_pickler.code, list(shared))
 
 
-def _attributes(namespace: dict[str, Any]) -> dict[tuple[str, str], object]:
-    """The attributes of the script's own functions and classes, by their names."""
+def _attributes(
+    namespace: dict[str, Any], classes: Iterable[type]
+) -> dict[tuple[str, Any, str], object]:
+    """The attributes of these classes, and of the script's functions, which go by their names."""
+    functions = [
+        (name, value)
+        for name, value in namespace.items()
+        if type(value) is types.FunctionType and value.__module__ == "__main__"
+    ]
     return {
-        (name, attribute): value
-        for name, owner in namespace.items()
-        if issubclass(type(owner), (types.FunctionType, type)) and owner.__module__ == "__main__"
+        (name, owner, attribute): value
+        for name, owner in (*functions, *(("", cls) for cls in classes))
         for attribute, value in vars(owner).items()
         if not (attribute.startswith("_") and attribute.endswith("_"))
     }
+
+
+def _digest(value: object) -> bytes | None:
+    """Shows whether a value is changed in place; ``None`` if it cannot be pickled."""
+    digest = hashlib.sha256()
+    pickler = SnapshotPickler(types.SimpleNamespace(write=digest.update), protocol=5)
+    pickler.code = []
+    try:
+        with References():
+            pickler.dump(value)
+    except Exception:
+        return None
+    return digest.digest()
 
 
 def _unpack_keeping_filters(frames: Sequence[Frame]) -> Any:
@@ -253,14 +274,19 @@ class Functions:
         if function_id is None or self._initialized is not None:
             return
         initializer = self.get(function_id)
-        before, attributes = dict(self._namespace), _attributes(self._namespace)
+        before = dict(self._namespace)
+        attributes = {
+            key: (value, _digest(value))
+            for key, value in _attributes(before, self._classes.names).items()
+            if not isinstance(value, dict | list | set)
+        }
         initializer()
         self._attributes = [
-            (name, self._namespace[name], attribute)
-            for (name, attribute), value in _attributes(self._namespace).items()
-            if isinstance(value, dict | list | set)
-            or (name, attribute) not in attributes
-            or attributes[name, attribute] is not value
+            key
+            for key, value in _attributes(self._namespace, self._classes.names).items()
+            if key not in attributes
+            or attributes[key][0] is not value
+            or attributes[key][1] != _digest(value)
         ]
         namespace_watchers.append(
             lambda namespace: self._arrived.update({id(namespace): namespace})

@@ -313,3 +313,33 @@ def test_a_result_does_not_get_another_class_of_its_name(here):
             assert [point.x for point in points] == [1, 1]
     """
     run_script(here, text)
+
+
+def test_what_the_initializer_does_to_a_class_stays(here):
+    text = """
+        import enum, types
+        from drmaapool import Pool
+
+        class Model:
+            scale = 1
+            loaded, untouched = types.SimpleNamespace(size=1), types.SimpleNamespace(size=1)
+
+            class Mode(enum.Enum):
+                FAST = 1
+
+            class Limits:
+                most = 1
+
+            @classmethod
+            def load(cls):
+                cls.scale = cls.loaded.size = cls.Limits.most = 7
+
+        def look(_):
+            return Model.scale, Model.loaded.size, Model.Limits.most, Model.untouched.size
+
+        with Pool(1, Model.load, backend="local") as pool:
+            for size in 2, 3, 2:
+                Model.untouched = types.SimpleNamespace(size=size)
+                assert pool.map(look, [Model()]) == [(7, 7, 7, size)]
+    """
+    run_script(here, text)
