@@ -278,7 +278,6 @@ class Functions:
         attributes = {
             key: (value, _digest(value))
             for key, value in _attributes(before, self._classes.names).items()
-            if not isinstance(value, dict | list | set)
         }
         initializer()
         self._attributes = [

@@ -343,3 +343,21 @@ def test_what_the_initializer_does_to_a_class_stays(here):
                 assert pool.map(look, [Model()]) == [(7, 7, 7, size)]
     """
     run_script(here, text)
+
+
+def test_an_untouched_dict_of_the_initializers_class_follows_the_driver(here):
+    text = """
+        from drmaapool import Pool
+
+        class Model:
+            settings, tables = {}, {}
+
+        def load():
+            Model.tables["a"] = 7
+
+        with Pool(1, load, backend="local") as pool:
+            for scale in 2, 3, 2:
+                Model.settings["scale"] = scale
+                assert pool.apply(lambda: Model.settings | Model.tables) == {"scale": scale, "a": 7}
+    """
+    run_script(here, text)
