@@ -40,7 +40,8 @@ class ClassAttributes:
     def restore(self, function_id: int, kept: Container[tuple[object, str]]) -> None:
         """Give a function its attributes back, but for the ``kept`` classes and names."""
         for cls, attributes in self.replaced.pop(function_id).items():
-            attributes |= {name: value for name, value in vars(cls).items() if (cls, name) in kept}
+            names = {*attributes, *self.names[cls]} & vars(cls).keys()
+            attributes |= {name: vars(cls)[name] for name in names if (cls, name) in kept}
             self.hand_over(cls, attributes, function_id)
             for name, value in attributes.items():
                 if vars(cls).get(name, self) is not value:

@@ -361,3 +361,21 @@ def test_an_untouched_dict_of_the_initializers_class_follows_the_driver(here):
                 assert pool.apply(lambda: Model.settings | Model.tables) == {"scale": scale, "a": 7}
     """
     run_script(here, text)
+
+
+def test_an_attribute_that_the_initializer_adds_is_there_while_items_are_unpickled(here):
+    text = """
+        from drmaapool import Pool
+
+        class Model:
+            def __reduce__(self):
+                return getattr, (Model, "table", 0)
+
+        def load():
+            Model.table = 7
+
+        with Pool(1, load, backend="local") as pool:
+            for _ in range(4):
+                assert pool.map(lambda table: table + Model.table, [Model()]) == [14]
+    """
+    run_script(here, text)
