@@ -149,6 +149,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, type):
             _defined_here.setdefault(obj, True)
             make, arguments, state, _, _, set_state = recipe
+            state[0].update(_repeated_attributes(obj))
             _classes[class_id := arguments[-2]] = obj
             parts = set_state, state, self.for_function
             return _find_or_make_class, (class_id, make, arguments), parts, None, None, fill_class
@@ -157,6 +158,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if obj.__module__ != "__main__":
             return recipe
         return _script_function, recipe[:2], *recipe[2:]
+
+
+def _repeated_attributes(cls: type) -> dict[str, object]:
+    """Those that a base has too. cloudpickle drops them, though the class may inherit others."""
+    return {
+        name: value
+        for base in cls.__bases__
+        for name, value in vars(cls).items()
+        if name in vars(base)
+        and vars(base)[name] is value
+        and not (name.startswith("_") and name.endswith("_"))
+    }
 
 
 def _submodules_of_inner_code(function: types.FunctionType) -> list[types.ModuleType]:

@@ -267,7 +267,6 @@ def test_a_class_inherits_again_what_it_no_longer_overrides(pool):
     def look(_):
         return Model.scale
 
-    # A pickle leaves out an attribute that is the same object as the base's.
     for Model.scale in 2, 1, 2, 1, 3:
         assert pool.map(look, range(8)) == [Model.scale] * 8
     del Model.scale
@@ -379,3 +378,19 @@ def test_an_attribute_that_the_initializer_adds_is_there_while_items_are_unpickl
                 assert pool.map(lambda table: table + Model.table, [Model()]) == [14]
     """
     run_script(here, text)
+
+
+def test_a_class_keeps_an_attribute_that_equals_one_of_a_base(pool):
+    class Base:
+        enabled = False
+
+    class First(Base):
+        pass
+
+    class Second:
+        enabled = True
+
+    class Model(First, Second):
+        enabled = True
+
+    assert pool.apply(lambda: Model.enabled)
