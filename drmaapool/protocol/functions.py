@@ -201,6 +201,8 @@ def _attributes(
 
 def _digest(value: object) -> bytes | None:
     """Shows whether a value is changed in place; ``None`` if it cannot be pickled."""
+    if hasattr(type(value), "__get__"):
+        return None  # A method's pickle may hold globals, which are kept apart.
     digest = hashlib.sha256()
     pickler = SnapshotPickler(types.SimpleNamespace(write=digest.update), protocol=5)
     pickler.code = []

@@ -314,72 +314,6 @@ def test_a_result_does_not_get_another_class_of_its_name(here):
     run_script(here, text)
 
 
-def test_what_the_initializer_does_to_a_class_stays(here):
-    text = """
-        import enum, types
-        from drmaapool import Pool
-
-        class Model:
-            scale = 1
-            loaded, untouched = types.SimpleNamespace(size=1), types.SimpleNamespace(size=1)
-
-            class Mode(enum.Enum):
-                FAST = 1
-
-            class Limits:
-                most = 1
-
-            @classmethod
-            def load(cls):
-                cls.scale = cls.loaded.size = cls.Limits.most = 7
-
-        def look(_):
-            return Model.scale, Model.loaded.size, Model.Limits.most, Model.untouched.size
-
-        with Pool(1, Model.load, backend="local") as pool:
-            for size in 2, 3, 2:
-                Model.untouched = types.SimpleNamespace(size=size)
-                assert pool.map(look, [Model()]) == [(7, 7, 7, size)]
-    """
-    run_script(here, text)
-
-
-def test_an_untouched_dict_of_the_initializers_class_follows_the_driver(here):
-    text = """
-        from drmaapool import Pool
-
-        class Model:
-            settings, tables = {}, {}
-
-        def load():
-            Model.tables["a"] = 7
-
-        with Pool(1, load, backend="local") as pool:
-            for scale in 2, 3, 2:
-                Model.settings["scale"] = scale
-                assert pool.apply(lambda: Model.settings | Model.tables) == {"scale": scale, "a": 7}
-    """
-    run_script(here, text)
-
-
-def test_an_attribute_that_the_initializer_adds_is_there_while_items_are_unpickled(here):
-    text = """
-        from drmaapool import Pool
-
-        class Model:
-            def __reduce__(self):
-                return getattr, (Model, "table", 0)
-
-        def load():
-            Model.table = 7
-
-        with Pool(1, load, backend="local") as pool:
-            for _ in range(4):
-                assert pool.map(lambda table: table + Model.table, [Model()]) == [14]
-    """
-    run_script(here, text)
-
-
 def test_a_class_keeps_an_attribute_that_equals_one_of_a_base(pool):
     class Base:
         enabled = False
@@ -394,3 +328,43 @@ def test_a_class_keeps_an_attribute_that_equals_one_of_a_base(pool):
         enabled = True
 
     assert pool.apply(lambda: Model.enabled)
+
+
+def test_a_class_keeps_what_the_initializer_changed_and_no_more(here):
+    text = """
+        import enum, types
+        from drmaapool import Pool
+
+        class Model:
+            scale, loaded, tables, settings = 1, types.SimpleNamespace(size=1), {}, {}
+
+            class Mode(enum.Enum):
+                FAST = 1
+
+            class Limits:
+                most = 1
+
+            @classmethod
+            def load(cls):
+                global OFFSET
+                cls.scale = cls.loaded.size = cls.tables["a"] = cls.Limits.most = cls.added = 7
+                OFFSET = 7
+
+            def size(self):
+                super().__init__()  # With a closure, the method's pickle holds its globals.
+                return OFFSET + helper()
+
+            def __reduce__(self):
+                return getattr, (Model, "added", 0)
+
+        def look(added):
+            changed = {added, Model.scale, Model.loaded.size, Model.tables["a"], Model.Limits.most}
+            return changed, Model.settings["size"], Model().size()
+
+        OFFSET, helper = 0, lambda: 0
+        with Pool(1, Model.load, backend="local") as pool:
+            for size in 2, 3, 2, 2, 2:
+                Model.settings["size"], helper = size, lambda size=size: size
+                assert pool.map(look, [Model()]) == [({7}, size, 7 + size)]
+    """
+    run_script(here, text)
