@@ -150,12 +150,13 @@ class SharedCluster(DaskSite):
                 "`dask worker --resources`."
             )
         self._unfit = unfit
-        if is_adaptive(self.cluster):
-            waiting = sum(need.waiting for need in needs.values())
-            count = max(0, min(waiting, threads if workers else 0, ceiling - threads))
-            if waiting and ceiling and not workers and self._one_of_several:
-                count = 1  # Only a pool's single site gets a shift before it has workers.
-            self._actions.append(lambda tasks: self._keep_placeholders(tasks, count))
+        waiting, count = sum(need.waiting for need in needs.values()), 0
+        if workers and is_adaptive(self.cluster):
+            count = max(0, min(waiting, threads, ceiling - threads))
+        elif waiting and ceiling and not workers and self._one_of_several:
+            # Only a single site gets a shift before it has workers. A cluster may adapt unseen.
+            count = 1
+        self._actions.append(lambda tasks: self._keep_placeholders(tasks, count))
         return {}
 
     def dismiss(self, job_id: str, reason: str) -> None:
@@ -202,8 +203,10 @@ class SharedCluster(DaskSite):
 
         Real shifts would not do, since dask gives those to the workers that it has at once.
         """
-        held = self._placeholders
-        del held[count:]
+        if tasks.client.status != "running":
+            return
+        # A restart of the cluster cancels them.
+        held = self._placeholders = [each for each in self._placeholders if not each.done()][:count]
         if keys := [tasks.key(self._label, secrets.randbits(62)) for _ in range(count - len(held))]:
             held += tasks.client.map(abs, range(len(keys)), key=keys, resources={MORE_WORKERS: 1})
 

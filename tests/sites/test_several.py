@@ -195,6 +195,20 @@ def test_no_retry_waits_for_dask_workers_that_can_run_nothing(here):
         assert result.get(60) == [1]
 
 
+@pytest.mark.parametrize("how", ["by address", "restarted"])
+def test_a_dask_cluster_that_adapts_grows_from_no_workers(how):
+    with local_cluster(0, processes=False) as cluster, cluster.get_client() as client:
+        cluster.adapt(maximum=0)
+        given = cluster.scheduler_address if how == "by address" else cluster
+        with drmaapool.Pool(sites=[{"cluster": given}]) as pool:
+            result = pool.map_async(abs, [-1])
+            if how == "restarted":
+                wait_until(lambda: cluster.scheduler.tasks)
+                client.restart()
+            cluster.adapt(maximum=1, interval="100ms")
+            assert result.get(30) == [1]
+
+
 def test_a_dask_cluster_that_joins_late_runs_no_call_that_needs_a_job(here, monkeypatch):
     def start_late(site, owner=None):
         wait_for("answer")
