@@ -25,6 +25,9 @@ from drmaapool.system.internals import forget_handlers
 _DRIVER_AWAY = 5
 # The seconds between reminders that the driver is silent, for the calls that have ended since.
 _REPEAT_SECONDS = 2
+# The seconds for which a closed relay still refuses workers. A shift may be on its way to one, and
+# dask logs a traceback for a call that has no handler.
+_LATE_CALLS = 5
 
 
 class SharedRelay(SchedulerPlugin):
@@ -148,10 +151,14 @@ class SharedRelay(SchedulerPlugin):
         for task in self._tasks:
             task.cancel()
         await self._relay.close()
-        del self._scheduler.handlers[self.name], self._scheduler.handlers[self.driver_operation]
-        forget_handlers()
+        del self._scheduler.handlers[self.driver_operation]
+        asyncio.get_running_loop().call_later(_LATE_CALLS, self._stop_refusing)
         with contextlib.suppress(ValueError):
             self._scheduler.remove_plugin(self.name)
         self._driver.post(Dismiss())
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._driver.flush(), 3)
+
+    def _stop_refusing(self) -> None:
+        del self._scheduler.handlers[self.name]
+        forget_handlers()

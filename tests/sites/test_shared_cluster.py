@@ -1,8 +1,10 @@
 """``Pool(cluster=...)``: a pool on a dask cluster that stays its owner's."""
 
+import asyncio
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -30,7 +32,12 @@ def client():
     from distributed import Client
 
     cluster = local_cluster(2, resources={"GPU": 1})
-    with cluster, Client(cluster, set_as_default=False) as client:
+    with (
+        cluster,
+        Client(cluster, set_as_default=False) as client,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr("drmaapool.cluster.shared_relay._LATE_CALLS", 0)
         yield client
 
 
@@ -55,6 +62,25 @@ def test_the_cluster_is_left_as_it_was_found(client, here, given):
     wait_until(lambda: state_of(client) == before and not alive(pids))
     assert (pool.report().jobs, client.submit(f.square, 3).result()) == ((), 9)
     assert [path.name for path in here.iterdir()] == ["pids"]
+
+
+def test_a_worker_that_calls_after_the_pool_has_closed_logs_no_error(monkeypatch, caplog):
+    from drmaapool.worker import guest
+
+    async def connect_late(*arguments, connect=guest.connect, **options):
+        await asyncio.to_thread(closed.wait, 60)
+        return await connect(*arguments, **options)
+
+    closed = threading.Event()
+    monkeypatch.setattr(guest, "connect", connect_late)
+    monkeypatch.setattr("drmaapool.cluster.shared_relay._LATE_CALLS", 60)
+    with local_cluster(1, processes=False, silence_logs=False) as cluster:
+        with drmaapool.Pool(cluster=cluster) as pool:
+            pool.map_async(abs, [1])
+            wait_until(lambda: guest._guests)
+        closed.set()
+        wait_until(lambda: not guest._guests)
+    assert "No handler" not in caplog.text
 
 
 def test_a_killed_driver_leaves_nothing_either(client, here):
