@@ -145,8 +145,9 @@ class SharedCluster(DaskSite):
             if need.waiting and workers and not any(self.room(job, shape) for job in workers)
         }
         for shape in unfit.keys() - self._unfit.keys():
+            what = "Some items cannot run at this site" if self._one_of_several else "Items wait"
             self.log.warning(
-                f"Items wait: {unfit[shape]}. Start workers that declare them, as with "
+                f"{what}: {unfit[shape]}. Start workers that declare them, as with "
                 "`dask worker --resources`."
             )
         self._unfit = unfit

@@ -209,6 +209,16 @@ def test_a_dask_cluster_that_adapts_grows_from_no_workers(how):
             assert result.get(30) == [1]
 
 
+def test_items_that_another_site_runs_are_not_said_to_wait_for_dask_workers(here, caplog):
+    with (
+        local_cluster(1, processes=False) as cluster,
+        drmaapool.Pool(2, sites=[{"cluster": cluster}, local("local", gpus=1)]) as pool,
+    ):
+        assert pool.map(abs, [-1], resources=Resources(gpus=1)) == [1]
+    assert "no dask worker has the resources" in caplog.text
+    assert "Items wait" not in caplog.text
+
+
 def test_a_dask_cluster_that_joins_late_runs_no_call_that_needs_a_job(here, monkeypatch):
     def start_late(site, owner=None):
         wait_for("answer")
