@@ -1,5 +1,6 @@
 """Which batch systems this machine has, and how a test looks at their queues."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -78,3 +79,11 @@ def wait_until(condition, timeout=60):
         time.sleep(pause)
         pause = min(0.25, pause * 1.5)
     return value
+
+
+def wait_until_empty(look):
+    """As `wait_until`, and a failure shows what is left."""
+    with contextlib.suppress(AssertionError):
+        return wait_until(lambda: not look())
+    left = look()
+    assert not left, f"still there: {left}"

@@ -12,7 +12,7 @@ import drmaapool
 from tests.behaviour.conftest import BATCH_ROUTES, ON_THIS_MACHINE, WITHOUT_COMMANDS
 from tests.routes import TORQUE, Pbs, on
 from tests.scripts import run_script
-from tests.systems import command, wait_until
+from tests.systems import command, wait_until, wait_until_empty
 
 GB = 1024**3
 
@@ -39,7 +39,9 @@ def test_the_batch_system_records_gpus(route, here):
 @on(*BATCH_ROUTES)
 def test_sixteen_workers_are_one_submission(route, here):
     # The prologue keeps the jobs from starting Python, which is all that would cost time here.
-    with drmaapool.Pool(16, prologue="exec sleep 600", log_dir="logs", **route.options) as pool:
+    # It ends with the pool, as a worker does: Slurm can miss a job that it cancels as it starts.
+    idle = 'while [ -d "$drmaapool_folder" ]; do sleep 1; done; exit'
+    with drmaapool.Pool(16, prologue=idle, log_dir="logs", **route.options) as pool:
         pool.map_async(abs, range(100))
         ids = wait_until(lambda: [job.id for job in pool.cluster.jobs()])
         assert len(ids) == 16
@@ -110,7 +112,7 @@ def test_a_script_needs_no_guard_and_leaves_nothing(route, here):
     assert result.stderr == ""
     assert result.stdout.split()
     wait_until(lambda: not route.live(result.stdout.split()))
-    wait_until(lambda: not (route.site.leftovers() if route.remote else os.listdir("shared")))
+    wait_until_empty(route.site.leftovers if route.remote else lambda: os.listdir("shared"))
     assert {path.name for path in folder.iterdir()} <= {
         "__pycache__",
         "local_module.py",
