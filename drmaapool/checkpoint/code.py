@@ -109,10 +109,18 @@ def module_digests(source: Source | None) -> tuple[bytes | None, bytes | None]:
     """Digests of a module's text, if that is what runs, and of its bytecode."""
     if source is None or source.code is None:
         return None, None
-    running = bytecode_digest(source.code)
-    if source.compiled is None or bytecode_digest(source.compiled) != running:
+    return _module_digests(source.code, source.compiled, source.text or b"")
+
+
+# One late import may reach every module of a large package, in each map.
+@functools.lru_cache(maxsize=1024)
+def _module_digests(
+    code: CodeType, compiled: CodeType | None, text: bytes
+) -> tuple[bytes | None, bytes]:
+    running = bytecode_digest(code)
+    if compiled is None or (compiled is not code and bytecode_digest(compiled) != running):
         return None, running
-    tree = _parse(importlib.util.decode_source(source.text or b""))
+    tree = _parse(importlib.util.decode_source(text))
     return digest(Encoder().encode(_syntax(tree))), running
 
 

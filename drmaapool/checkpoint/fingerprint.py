@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Mapping
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from drmaapool.checkpoint import code
@@ -23,7 +23,7 @@ from drmaapool.checkpoint.references import (
 )
 from drmaapool.needs import NEEDS_ATTRIBUTE, WithNeeds
 from drmaapool.protocol.unsendable import bar_class
-from drmaapool.sources.source import Source
+from drmaapool.sources.source import Source, is_own
 
 Fingerprint = dict[str, list[str]]
 """For each part, its digests. A part is unchanged if any one of them is."""
@@ -46,6 +46,18 @@ def fingerprint(function: object, sources: Mapping[str, Source] | None = None) -
 
     ``sources`` holds, by path, what the workers will be given in place of the files.
     """
+    return _walk(function, sources).parts
+
+
+def fingerprints(
+    function: object, sources: Mapping[str, Source] | None = None
+) -> tuple[Fingerprint, Fingerprint]:
+    """The `fingerprint`, on which stored files and keys rest, and the parts that it leaves out."""
+    walk = _walk(function, sources)
+    return walk.parts, walk.further_parts()
+
+
+def _walk(function: object, sources: Mapping[str, Source] | None) -> _Walk:
     distinct: set[CodeType] = set()
     while True:
         walk = _Walk(distinct, sources or {})
@@ -60,7 +72,7 @@ def fingerprint(function: object, sources: Mapping[str, Source] | None = None) -
         filename = inner.__code__.co_filename
         if not code.is_users(filename) and not code.is_standard(filename):
             walk.add_code(name_of(inner), inner)
-    return walk.parts
+    return walk
 
 
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -87,12 +99,20 @@ class _Walk:
         self._shared_labels: dict[tuple[str, CodeType], str] = {}
         self._names: Counter[str] = Counter()
         self._waiting: deque[tuple[str, FunctionType | type]] = deque()
+        # What `further_parts` has yet to look at: classes by label, and modules' files by name.
+        self._classes: deque[tuple[str, type]] = deque()
+        self._modules: deque[tuple[str, str]] = deque()
+        self._shares_labels = True
 
     def label(self, value: FunctionType | type) -> str:
         """The unique name of one of the user's functions or classes, which is queued to walk."""
         if id(value) not in self._labels:
             name = value.__qualname__
-            if isinstance(value, FunctionType) and value.__code__ not in self._distinct:
+            if (
+                self._shares_labels
+                and isinstance(value, FunctionType)
+                and value.__code__ not in self._distinct
+            ):
                 label = self._shared_labels.get((name, value.__code__)) or self._new_label(name)
                 self._shared_labels[name, value.__code__] = label
             else:
@@ -106,6 +126,7 @@ class _Walk:
             label, value = self._waiting.popleft()
             if isinstance(value, type):
                 self.add_value(f"the class {label}", _class_content(value))
+                self._classes.append((label, value))
             else:
                 known, self.parts = self.parts, {}
                 self._add_function(label, value)
@@ -117,6 +138,31 @@ class _Walk:
                     # A copy has no source, and so one digest less.
                     known[name] = max(known.get(name, []), part, key=len)
                 self.parts = known
+
+    def further_parts(self) -> Fingerprint:
+        """The rest of each class, whole modules and their imports, and all that these reach."""
+        self.parts, self._shares_labels = {}, False
+        while self._classes:
+            label, cls = self._classes.popleft()
+            self.add_value(f"an attribute of the class {label}", _further_content(cls))
+            self.finish()
+        seen = set()
+        while self._modules:
+            name, path = self._modules.popleft()
+            if name not in seen and is_own(path):
+                seen.add(name)
+                source = self._add_module(name, path)
+                package = name if path.endswith("__init__.py") else name.rpartition(".")[0]
+                if source and source.code:
+                    self._modules.extend(files_imported_by(source.code, package))
+        return self.parts
+
+    def count_whole(self, value: object) -> None:
+        """If this is a module of the user's, any part of it may be used."""
+        if isinstance(value, ModuleType) and value.__name__ != "__main__":
+            path = vars(value).get("__file__") or ""
+            if path.endswith(".py"):
+                self._modules.append((value.__name__, path))
 
     def add_value(self, name: str, value: object) -> None:
         try:
@@ -143,13 +189,22 @@ class _Walk:
         }
         defaults = function.__defaults__, function.__kwdefaults__, attributes
         self.add_value(f"the defaults or attributes of {label}", defaults)
+        uses_getattr = any("getattr" in each.co_names for each in code.nested(function.__code__))
         for name, value in sorted(variables_of(function).items()):
             self.add_value(f"the value of `{name}` in {label}", value)
-        for name, path in files_imported_by(function):
-            source = self._sources.get(os.path.abspath(path)) or Source.read(path)
-            by_text, by_code = code.module_digests(source)
-            self.add_value(f"the module `{name}`", by_text or by_code)
-            self.parts[f"the module `{name}`"] += [by_code.hex()] if by_code else []
+            if uses_getattr:
+                self.count_whole(value)
+        package = function.__globals__.get("__package__")
+        for name, path in files_imported_by(function.__code__, package):
+            self._add_module(name, path)
+            self._modules.append((name, path))
+
+    def _add_module(self, name: str, path: str) -> Source | None:
+        source = self._sources.get(os.path.abspath(path)) or Source.read(path)
+        by_text, by_code = code.module_digests(source)
+        self.add_value(f"the module `{name}`", by_text or by_code)
+        self.parts[f"the module `{name}`"] += [by_code.hex()] if by_code else []
+        return source
 
 
 class _PartEncoder(Encoder):
@@ -159,6 +214,8 @@ class _PartEncoder(Encoder):
 
     def encode(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is ModuleType and self._depth:  # As an argument or in a table, not by its name.
+            self._walk.count_whole(value)
         # A method's `self` may hold the pool, whose state is different in every run.
         is_running = str(kind.__module__).startswith(_RUNTIME_PACKAGES)
         if (
@@ -176,7 +233,7 @@ class _PartEncoder(Encoder):
         return name_of(value), closure_of(value)
 
     def cls(self, value: type) -> object:
-        if is_users_module(sys.modules.get(value.__module__)):
+        if _is_users_class(value):
             return self._walk.label(value)
         return name_of(value)
 
@@ -221,6 +278,29 @@ def _class_content(cls: type) -> object:
             members[field.name] = [each for each in defaults if not isinstance(each, missing)]
         members["__fields__"] = [field.name for field in dataclasses.fields(cls)]
     return cls.__bases__, members
+
+
+def _further_content(cls: type) -> object:
+    """What else decides how a class behaves, such as a dataclass's field that was assigned to."""
+    members: dict[str, object] = {}
+    fields = getattr(cls, "__dataclass_fields__", ())
+    for name, member in sorted(vars(cls).items()):
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        if isinstance(member, FunctionType):
+            counts = not name.startswith("_")  # It may be a library's.
+        elif hasattr(type(member), "__set__"):
+            counts = _is_users_class(type(member))
+        else:
+            counts = name in fields or (isinstance(member, cls) and not issubclass(cls, enum.Enum))
+        if counts:
+            members[name] = member
+    order = list(cls.__members__) if issubclass(cls, enum.Enum) else []
+    return members, order, type(cls) if _is_users_class(type(cls)) else None
+
+
+def _is_users_class(cls: type) -> bool:
+    return is_users_module(sys.modules.get(cls.__module__))
 
 
 def _is_written_by_user(name: str, method: FunctionType, cls: type) -> bool:

@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 from drmaapool.checkpoint.code import instructions, is_users, nested
 
@@ -54,17 +54,15 @@ def variables_of(function: FunctionType) -> dict[str, object]:
     return variables
 
 
-def files_imported_by(function: FunctionType) -> Iterator[tuple[str, str]]:
-    """The name and file of each of the user's modules that it imports as it runs."""
-    for code in nested(function.__code__):
+def files_imported_by(outer: CodeType, package: str | None) -> Iterator[tuple[str, str]]:
+    """The name and file of each of the user's modules that code of this package imports."""
+    for code in nested(outer):
         steps = instructions(code)
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname != "IMPORT_NAME":
                 continue
             try:
-                module = importlib.util.resolve_name(
-                    "." * level.argval + step.argval, function.__globals__.get("__package__")
-                )
+                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
             except ImportError:
                 continue
             for name in (module, *(f"{module}.{each}" for each in names.argval or ())):

@@ -17,7 +17,7 @@ from drmaapool.checkpoint.pickling import Pickles
 from drmaapool.checkpoint.records import UNREADABLE, Piece, Record, RecordReader, encode
 
 # The kinds of record that describe a map, and those that hold an entry for each of some items.
-FUNCTION, KEY = b"F", b"K"
+FUNCTION, FURTHER, KEY = b"F", b"G", b"K"
 RESULTS, FAILURES, ITEMS, STAMPS = b"R", b"E", b"I", b"S"
 # The kind that says when the next batch of results was stored.
 TIME = b"T"
@@ -70,6 +70,7 @@ class Contents:
     Attributes:
         tag: The digest of the record of the function that the file belongs to.
         function: That function's fingerprint; ``None`` if its record is lost.
+        further: Its further parts; ``None`` if they are lost, or only version 0.1 wrote the file.
         key: The fingerprint of the ``key`` function; ``None`` if only version 0.1 wrote the file.
         modified: When the file was last written, in nanoseconds.
         has_untimed: Whether there are results of which no record gives a time.
@@ -78,6 +79,7 @@ class Contents:
     def __init__(self, reader: RecordReader) -> None:
         self.tag = b""
         self.function: Fingerprint | None = None
+        self.further: Fingerprint | None = None
         self.key: Fingerprint | None = None
         self.modified = os.fstat(reader.fd).st_mtime_ns
         self.has_untimed = False
@@ -104,6 +106,8 @@ class Contents:
                 after_gap = True
             elif record.kind == KEY:
                 self.key = _parsed(record.head)
+            elif record.kind == FURTHER:
+                self.further = _parsed(record.head)
             elif record.kind == FUNCTION:
                 self._belong_to(digest(record.head), _parsed(record.head))
                 after_gap = False

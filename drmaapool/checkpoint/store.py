@@ -8,6 +8,7 @@ import json
 import os
 import time
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from drmaapool.checkpoint import access, entries, pickling, records
 from drmaapool.checkpoint.claim import Claim
 from drmaapool.checkpoint.content import digest
-from drmaapool.checkpoint.fingerprint import Fingerprint, differences, fingerprint
+from drmaapool.checkpoint.fingerprint import Fingerprint, differences, fingerprints
 from drmaapool.checkpoint.keys import Keys
 from drmaapool.checkpoint.newer import NewerFiles
 from drmaapool.checkpoint.notices import Notices, logger
@@ -23,6 +24,7 @@ from drmaapool.checkpoint.pickling import Pickles
 from drmaapool.checkpoint.scan import (
     FAILURES,
     FUNCTION,
+    FURTHER,
     ITEMS,
     KEY,
     MAP_KIND,
@@ -147,14 +149,13 @@ def open_store(
             "pool has workers at another site, whose files the driver cannot check. Run the "
             "script there, as with `drmaapool run`, or leave both out."
         )
-    parts = fingerprint(function, sources) | {MAP_KIND: ["starmap" if star else "map"]}
+    parts, further = fingerprints(function, sources)
+    parts[MAP_KIND] = ["starmap" if star else "map"]
     if initializer is not None:
-        parts |= {
-            f"{name} (initializer)": part
-            for name, part in fingerprint(initializer, sources).items()
-        }
+        for whole, its in zip((parts, further), fingerprints(initializer, sources), strict=True):
+            whole.update({f"{name} (initializer)": part for name, part in its.items()})
     try:
-        return Store(checkpoint, parts, workdir)
+        return Store(checkpoint, parts, further, workdir)
     except OSError as error:
         raise ConfigError(
             f"The checkpoint {os.fspath(checkpoint.path)} cannot be opened: {error}. "
@@ -168,7 +169,9 @@ class Store:
     `key` is for one thread, `close_soon` for any, and the rest for one thread at a time.
     """
 
-    def __init__(self, checkpoint: Checkpoint, parts: Fingerprint, workdir: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, parts: Fingerprint, further: Fingerprint, workdir: str | None
+    ) -> None:
         self.path = _real_path(checkpoint)
         self._keys = Keys(checkpoint.key)
         self._count = 0
@@ -189,7 +192,7 @@ class Store:
         self._stamps: dict[bytes, Stamp] = {}
         # The items whose failure has come after their result.
         self._failed_since: set[bytes] = set()
-        key_parts = {} if checkpoint.key is None else fingerprint(checkpoint.key)
+        key_parts = {} if checkpoint.key is None else dict(ChainMap(*fingerprints(checkpoint.key)))
         description = json.dumps(parts).encode()
         self._tag = digest(description)
 
@@ -208,17 +211,19 @@ class Store:
             contents = self._contents = self._read_index()
             stamped = self._stored_stamps if checkpoint.outputs else ()
             self._writers = sole_writers((key, self._stored_stamp(key)) for key in stamped)
-            _check_changes(checkpoint, self._changes(contents, parts, key_parts))
+            _check_changes(checkpoint, self._changes(contents, parts, further, key_parts))
             access.keep_others_from_writing(reader.fd)
             self._header = reader.header or records.new_header()
             preamble = b"".join(
                 records.encode(self._header, KEY, json.dumps(key_parts).encode())
+                + records.encode(self._header, FURTHER, json.dumps(further).encode())
                 + records.encode(self._header, FUNCTION, description)
             )
             self._writer = Writer(reader, self._header, preamble, claim)
             undo.pop_all()
         weakref.finalize(self, self._writer.close_soon).atexit = False
-        if (contents.function, contents.tag, contents.key) != (parts, self._tag, key_parts):
+        stored = contents.function, contents.further, contents.tag, contents.key
+        if stored != (parts, further, self._tag, key_parts):
             self._writer.append([b"" if reader.header else self._header, preamble])
         if contents.has_untimed:  # After a further write, the file's own time would not tell.
             self._writer.append(encode_time(self._header, contents.modified))
@@ -381,7 +386,9 @@ class Store:
         pickles = Pickles.of(list(stamps), list(map(Stamp.encode, stamps.values())))
         return encode_entries(self._header, STAMPS, self._tag, pickles)
 
-    def _changes(self, stored: Contents, parts: Fingerprint, key_parts: Fingerprint) -> list[str]:
+    def _changes(
+        self, stored: Contents, parts: Fingerprint, further: Fingerprint, key_parts: Fingerprint
+    ) -> list[str]:
         if not self._places:
             return []
         changed = []
@@ -389,6 +396,8 @@ class Store:
             changed += differences(stored.function, parts)
         elif stored.tag != self._tag:
             changed.append("the function or Python; the record that would tell is damaged")
+        if stored.further is not None and not changed:
+            changed += differences(stored.further, further)
         if stored.key is not None and (names := differences(stored.key, key_parts)):
             changed.append(f"`key=` ({names[0]})" if stored.key and key_parts else "`key=`")
         return changed

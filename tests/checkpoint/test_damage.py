@@ -47,7 +47,7 @@ def function(request, path, monkeypatch):
         return abs
     from drmaapool.checkpoint import store
 
-    monkeypatch.setattr(store, "fingerprint", functools.cache(store.fingerprint))
+    monkeypatch.setattr(store, "fingerprints", functools.cache(store.fingerprints))
     first_release_copy("decorated", path)
     return maps.decorated
 

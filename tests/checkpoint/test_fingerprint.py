@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from drmaapool.checkpoint.fingerprint import differences, fingerprint
-from tests.checkpoint.mapping import output_of
+from drmaapool.checkpoint.fingerprint import differences, fingerprint, fingerprints
+from drmaapool.errors import ConfigError
+from tests.checkpoint.mapping import output_of, run
 
 SCRIPT = """\
 import contextlib, dataclasses, functools, logging, re, threading
@@ -107,8 +108,8 @@ def test_a_change_is_noticed_and_named(load, old, new, named):
     ],
 )
 def test_what_cannot_change_a_result_is_no_change(load, old, new):
-    before = fingerprint(load())
-    assert differences(before, fingerprint(load(old, new))) == []
+    before = fingerprints(load())
+    assert list(map(differences, before, fingerprints(load(old, new)))) == [[], []]
 
 
 def test_the_code_that_runs_counts_and_not_a_file_edited_since(load):
@@ -197,3 +198,46 @@ def test_the_state_of_the_global_generators_is_no_change():
     before = fingerprint(draw)
     draw()
     assert differences(before, fingerprint(draw)) == []
+
+
+DATACLASS = "@dataclasses.dataclass\nclass C:\n  v: int = 0\n"
+DESCRIPTOR = "class P:\n  def __get__(s, o, t): return NUMBER\n  def __set__(s, o, v): pass\n"
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize(
+    "text",
+    [
+        DATACLASS + "C.v = NUMBER\nf = lambda x: C.v",
+        DATACLASS + "C.DEFAULT = C(NUMBER)\nf = lambda x: C.DEFAULT.v",
+        DESCRIPTOR + "class C: v = P()\nf = lambda x: C().v",
+        "class M(type):\n  def v(c): return NUMBER\nclass C(metaclass=M): pass\n"
+        "f = lambda x: C.v()",
+        "class C: v = staticmethod([0, statistics.mean, statistics.median][NUMBER])\n"
+        "f = lambda x: C.v([1, 2, 9])",
+        "E = enum.Enum('E', [('A', 1), ('B', 2)][:: 3 - 2 * NUMBER])\nf = lambda x: [*E][0].value",
+        "def f(x):\n  import survey_outer\n  return survey_outer.value()",
+        "import survey_inner\nf = functools.partial(lambda m, x: m.value(), survey_inner)",
+        "import survey_inner\nf = lambda x: getattr(survey_inner, 'val' + 'ue')()",
+    ],
+)
+def test_what_the_first_release_overlooked_is_a_change(tmp_path, monkeypatch, text):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def computed(number):
+        (tmp_path / "survey_outer.py").write_text("from survey_inner import value")
+        (tmp_path / "survey_inner.py").write_text(f"def value(): return {number}")
+        script = f"import dataclasses, enum, functools, statistics\n{text}"
+        (tmp_path / "script.py").write_text(script.replace("NUMBER", str(number)))
+        importlib.invalidate_caches()
+        try:
+            function = runpy.run_path(str(tmp_path / "script.py"), run_name="analysis")["f"]
+            return run(tmp_path / "stored", [0], function)[1]
+        finally:
+            for name in "survey_outer", "survey_inner":
+                sys.modules.pop(name, None)
+
+    assert (computed(1), computed(1)) == ([0], [])
+    with pytest.raises(ConfigError, match="What changed"):
+        computed(2)
