@@ -32,6 +32,7 @@ from drmaapool.pool.module_cache import ModuleCache
 from drmaapool.pool.printer import Printer, current_cell
 from drmaapool.pool.report import Report
 from drmaapool.pool.results import IMapIterator, MapOutput, StreamSink
+from drmaapool.protocol.functions import bind_initializer
 from drmaapool.protocol.shared_values import share
 from drmaapool.sites.shapes import ShapeFinder
 from drmaapool.sources.ship import read_shipment
@@ -86,7 +87,7 @@ class BasePool(HasPanel):
         cache = InlineFunctions if inline else FunctionCache
         on_a_cluster = has_a_cluster(options)
         self._functions = cache(own_jobs=not on_a_cluster)
-        self._initializer = functools.partial(initializer, *initargs) if initializer else None
+        self._initializer = bind_initializer(initializer, initargs) if initializer else None
         setup = self._functions.pack(self._initializer) if self._initializer else None
         here = Setup(options, self._initializer)
         engine = self._engine = (

@@ -8,6 +8,7 @@ a function hands another to a process pool of its own, by name.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import io
@@ -23,7 +24,7 @@ from typing import Any
 
 from drmaapool.protocol import interpreter, unsendable, warning_filters
 from drmaapool.protocol.class_attributes import ClassAttributes
-from drmaapool.protocol.handles import References
+from drmaapool.protocol.handles import References, SharedValue
 from drmaapool.protocol.messages import Frame
 from drmaapool.protocol.packing import (
     Pickler,
@@ -35,7 +36,7 @@ from drmaapool.protocol.packing import (
     unpack,
     with_reducers,
 )
-from drmaapool.protocol.snapshots import SnapshotPickler
+from drmaapool.protocol.snapshots import IMMUTABLE, SnapshotPickler
 from drmaapool.sources.importer import Importer, shipped_place
 from drmaapool.sources.tracebacks import script_text, use_script_text
 
@@ -182,6 +183,17 @@ def pack_function(
     return PackedFunction(context, body.getvalue(), function_pickler.code, list(shared))
 
 
+def bind_initializer(function: Callable[..., object], arguments: Iterable[Any]) -> Any:
+    """The initializer's call, which knows the script's globals among the objects that it gets."""
+    call = functools.partial(function, *arguments)
+    given = call.func, getattr(call.func, "__self__", None), *call.args, *call.keywords.values()
+    fixed: tuple[Any, ...] = (*_DEFINITIONS, *IMMUTABLE, SharedValue)
+    ids = {id(each) for each in given if not isinstance(each, fixed)}
+    script = vars(sys.modules["__main__"]).copy()
+    vars(call)["globals"] = {name: value for name, value in script.items() if id(value) in ids}
+    return call
+
+
 def _attributes(
     namespace: dict[str, Any], classes: Iterable[type]
 ) -> dict[tuple[str, Any, str], object]:
@@ -281,7 +293,12 @@ class Functions:
             key: (value, _digest(value))
             for key, value in _attributes(before, self._classes.names).items()
         }
+        given = vars(initializer)["globals"]
+        digests = {name: _digest(value) for name, value in given.items()}
         initializer()
+        for name, value in given.items():
+            if digests[name] != _digest(value):  # As in a forked worker, the global has changed.
+                self._namespace.setdefault(name, value)
         self._attributes = [
             key
             for key, value in _attributes(self._namespace, self._classes.names).items()

@@ -368,3 +368,29 @@ def test_a_class_keeps_what_the_initializer_changed_and_no_more(here):
                 assert pool.map(look, [Model()]) == [({7}, size, 7 + size)]
     """
     run_script(here, text)
+
+
+@pytest.mark.compat
+def test_an_initializer_changes_the_global_objects_that_it_is_given(here):
+    text = """
+        import threading
+        from drmaapool import Pool
+
+        class Model:
+            weight = None
+
+            def load(self, state, settings):
+                self.weight, self.lock = settings["weight"], threading.Lock()
+                state["ready"] = True
+
+        model, state, settings = Model(), {}, {"weight": 2}
+
+        def look(_):
+            return model.weight, state, settings["weight"]
+
+        with Pool(1, model.load, (state, settings), backend="local") as pool:
+            assert pool.map(look, [0]) == [(2, {"ready": True}, 2)]
+            settings = {"weight": 3}  # The initializer only read this one.
+            assert pool.map(look, [0]) == [(2, {"ready": True}, 3)]
+    """
+    run_script(here, text)
