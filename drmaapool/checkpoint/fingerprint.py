@@ -304,6 +304,8 @@ def _is_users_class(cls: type) -> bool:
 
 
 def _is_written_by_user(name: str, method: FunctionType, cls: type) -> bool:
+    if name.startswith("__annotate"):  # From Python 3.14 on, a function holds the annotations.
+        return False
     while isinstance(getattr(method, "__wrapped__", None), FunctionType):
         method = vars(method)["__wrapped__"]
     filename = method.__code__.co_filename

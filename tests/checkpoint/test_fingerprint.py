@@ -9,6 +9,8 @@ from drmaapool.checkpoint.fingerprint import differences, fingerprint, fingerpri
 from drmaapool.errors import ConfigError
 from tests.checkpoint.mapping import output_of, run
 
+pytestmark = pytest.mark.compat
+
 SCRIPT = """\
 import contextlib, dataclasses, functools, logging, re, threading
 import survey_tools
@@ -204,7 +206,6 @@ DATACLASS = "@dataclasses.dataclass\nclass C:\n  v: int = 0\n"
 DESCRIPTOR = "class P:\n  def __get__(s, o, t): return NUMBER\n  def __set__(s, o, v): pass\n"
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     "text",
     [

@@ -87,6 +87,7 @@ def test_key_says_what_an_item_is_recognised_by(path):
     assert run(checkpoint, [("a", 1, 2)], len) == ([2], [])
 
 
+@pytest.mark.compat
 def test_version_1_still_opens(path):
     shutil.copyfile(Path(__file__).with_name("version-1.checkpoint"), path)
     expected = [version_1.FUNCTION(item) for item in version_1.ITEMS]
