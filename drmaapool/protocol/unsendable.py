@@ -142,7 +142,9 @@ def explain_value(error: BaseException, value: object, pickler: type[Any]) -> No
 def _add_note(error: BaseException, text: str) -> None:
     notes = vars(error).get("__notes__", [])
     if text and text not in notes:
-        vars(error)["__notes__"] = [*notes, text]
+        # From Python 3.14 on, pickle notes the way too, but through our own wrappers.
+        others = (note for note in notes if not str(note).startswith("when serializing "))
+        vars(error)["__notes__"] = [*others, text]
         if sys.version_info < (3, 11):  # Its tracebacks show no notes.
             BaseException.__setattr__(error, "__cause__", pickle.PicklingError(text))
 

@@ -369,7 +369,10 @@ def _close(link: socket.socket) -> None:
 def main(connection: str, requests: str, marks: str, *readers: str) -> None:
     """Serve until the job's main process hangs up. The arguments are inherited descriptors."""
     processes.die_with_parent()
-    faulthandler.enable()
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(c_stack=False)  # It would push Python's stack out of the error.
+    else:
+        faulthandler.enable()
     del sys.argv[1:]
     for descriptor in (connection, requests, marks, *readers):
         os.set_inheritable(int(descriptor), False)

@@ -44,6 +44,7 @@ def test_a_crash(pool, crash, number, words):
     assert words in str(error)
 
 
+@pytest.mark.compat
 def test_a_segfault_shows_its_line(pool):
     assert "in segfault" in str(one_among_many(pool, f.segfault))
 

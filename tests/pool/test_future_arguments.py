@@ -273,6 +273,7 @@ def test_calls_of_one_batch_share_no_result_or_argument(here, monkeypatch, room)
     assert not room or Counted.pickled == 1
 
 
+@pytest.mark.compat
 def test_a_result_that_cannot_be_pickled_is_named(here):
     with drmaapool.Executor(1, backend="local") as executor:
         first = Future()
