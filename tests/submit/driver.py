@@ -4,10 +4,13 @@ import os
 import pickle
 import sys
 import time
+import warnings
 from pathlib import Path
 
 from drmaapool.submit import Submitter
 
+# From Python 3.12 on, a fork beside a thread warns.
+warnings.filterwarnings("ignore", "This process", DeprecationWarning)
 backend, request, options = pickle.loads(Path(sys.argv[1]).read_bytes())
 submitter = Submitter(backend, **options)
 ids = submitter.submit(request)
