@@ -11,12 +11,11 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from drmaapool.checkpoint.content import Encoder, digest
-from drmaapool.sources.source import Source
+from drmaapool.sources.source import Source, nested
 
 _PADDING = ("NOP", "EXTENDED_ARG")
 _NOT_BEHAVIOUR = ("ctx", "kind", "type_comment", "type_ignores", "annotation", "returns")
@@ -33,14 +32,6 @@ def is_standard(filename: str) -> bool:
 def is_users(filename: str) -> bool:
     """Whether a file is the user's own, rather than a library's."""
     return not is_standard(filename) and not _is_installed(filename)
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions, classes and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def instructions(code: CodeType) -> list[dis.Instruction]:

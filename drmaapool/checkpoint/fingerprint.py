@@ -23,7 +23,7 @@ from drmaapool.checkpoint.references import (
 )
 from drmaapool.needs import NEEDS_ATTRIBUTE, WithNeeds
 from drmaapool.protocol.unsendable import bar_class
-from drmaapool.sources.source import Source, is_own
+from drmaapool.sources.source import Source, is_own, nested
 
 Fingerprint = dict[str, list[str]]
 """For each part, its digests. A part is unchanged if any one of them is."""
@@ -189,7 +189,7 @@ class _Walk:
         }
         defaults = function.__defaults__, function.__kwdefaults__, attributes
         self.add_value(f"the defaults or attributes of {label}", defaults)
-        uses_getattr = any("getattr" in each.co_names for each in code.nested(function.__code__))
+        uses_getattr = any("getattr" in each.co_names for each in nested(function.__code__))
         for name, value in sorted(variables_of(function).items()):
             self.add_value(f"the value of `{name}` in {label}", value)
             if uses_getattr:

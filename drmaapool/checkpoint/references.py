@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, ModuleType
 
-from drmaapool.checkpoint.code import instructions, is_users, nested
+from drmaapool.checkpoint.code import instructions, is_users
+from drmaapool.sources.source import nested
 
 
 def is_users_module(module: ModuleType | None) -> bool:
